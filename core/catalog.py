@@ -1,0 +1,164 @@
+"""The checkpoints in a store: list, commit, set aside, prune."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from traind.core import documents
+from traind.core.errors import DamageError
+from traind.core.manifest import Manifest, Origin
+from traind.core.progress import Progress
+from traind.core.store import Store
+
+_FOLDER = "checkpoints"
+_NEWEST = "newest.json"
+_KEY = re.compile(rf"{_FOLDER}/(\d+-\d+)/(.+)")
+_MANIFEST = "manifest.json"
+_DAMAGE_NOTE = "damaged.json"
+
+
+def checkpoint_id(generation: int, serial: int) -> str:
+    """Each daemon has a generation of its own, so no id is ever used twice."""
+    return f"{generation:04d}-{serial:06d}"
+
+
+def commit_order(identifier: str) -> tuple[int, ...]:
+    return tuple(map(int, identifier.split("-")))
+
+
+def checkpoint_folder(identifier: str) -> str:
+    return f"{_FOLDER}/{identifier}"
+
+
+def read_manifest(store: Store, identifier: str) -> Manifest:
+    return documents.read(store, f"{checkpoint_folder(identifier)}/{_MANIFEST}", Manifest)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A manifest without its bulk."""
+
+    id: str
+    run_id: str
+    location: str
+    bytes: int
+    reason: str
+    created: str
+    progress: Progress
+    origin: Origin
+    goodput: dict[str, float]
+    files: frozenset[str]
+
+
+class _Newest(BaseModel):
+    """Written after each commit. It tells a lost manifest from one that was never written."""
+
+    id: str
+
+
+class _DamageNote(BaseModel):
+    cause: str
+
+
+class Catalog:
+    """One thread changes a catalog. Others may read `checkpoints`, which is replaced whole."""
+
+    def __init__(self, store: Store, abandoned: Collection[str] = ()) -> None:
+        self._store = store
+        self.checkpoints: list[Checkpoint] = []
+        """Oldest first."""
+        self.damaged: dict[str, str] = {}
+        """The cause, by id."""
+        self.set_aside: set[str] = set()
+        """Those of the damaged that the store has a note about."""
+
+        names: dict[str, set[str]] = {}
+        newest = self._read_newest()  # before the listing, in case a daemon commits meanwhile
+        for key in store.list(_FOLDER):
+            if match := _KEY.fullmatch(key):
+                names.setdefault(match[1], set()).add(match[2])
+        committed = {id for id, found in names.items() if found & {_MANIFEST, _DAMAGE_NOTE}}
+        if newest and all(commit_order(id) < commit_order(newest) for id in committed):
+            committed.add(newest)
+        for identifier in sorted(committed - set(abandoned), key=commit_order):
+            try:
+                if _DAMAGE_NOTE in names.get(identifier, ()):
+                    self.set_aside.add(identifier)
+                    note = documents.read(store, self._key(identifier, _DAMAGE_NOTE), _DamageNote)
+                    raise DamageError(note.cause)
+                self._add(read_manifest(store, identifier))
+            except DamageError as error:
+                self.damaged[identifier] = str(error)
+
+    @property
+    def newest(self) -> Checkpoint | None:
+        checkpoints = self.checkpoints
+        return checkpoints[-1] if checkpoints else None
+
+    def commit(self, manifest: Manifest) -> Checkpoint:
+        """Every file that `manifest` names must be durable already."""
+        self._store.put(self._key(manifest.id, _MANIFEST), documents.encode(manifest))
+        self._store.put(_NEWEST, documents.encode(_Newest(id=manifest.id)))
+        return self._add(manifest)
+
+    def forget(self, identifiers: Collection[str]) -> None:
+        """Stop offering these checkpoints. The next `sweep` deletes them."""
+        self.checkpoints = [entry for entry in self.checkpoints if entry.id not in identifiers]
+
+    def abandon(self, identifiers: Collection[str]) -> None:
+        """Like `forget`, for damaged checkpoints too."""
+        self.forget(identifiers)
+        self.damaged = {id: cause for id, cause in self.damaged.items() if id not in identifiers}
+
+    def found_damaged(self, identifier: str, cause: str) -> None:
+        self.damaged[identifier] = cause
+        self.forget([identifier])
+
+    def set_damaged_aside(self) -> None:
+        """Mark them for good. Their files stay, for whoever wants to look."""
+        for identifier in self.damaged.keys() - self.set_aside:
+            note = _DamageNote(cause=self.damaged[identifier])
+            self._store.put(self._key(identifier, _DAMAGE_NOTE), documents.encode(note))
+            self.set_aside.add(identifier)
+
+    def sweep(self) -> None:
+        """Delete what no checkpoint needs. No checkpoint may be in the middle of being written."""
+        needed = {self._key(entry.id, _MANIFEST) for entry in self.checkpoints}
+        needed.update(*(entry.files for entry in self.checkpoints))
+        whole = {entry.id for entry in self.checkpoints} | self.damaged.keys()
+        unneeded = [
+            match
+            for key in self._store.list(_FOLDER)
+            if (match := _KEY.fullmatch(key)) and key not in needed and match[1] not in whole
+        ]
+        # Manifests go first, so that a crash leaves spare files and never half a checkpoint.
+        for match in sorted(unneeded, key=lambda match: match[2] != _MANIFEST):
+            self._store.delete(match[0])
+
+    def _add(self, manifest: Manifest) -> Checkpoint:
+        entry = Checkpoint(
+            id=manifest.id,
+            run_id=manifest.run_id,
+            location=self._store.location(checkpoint_folder(manifest.id)),
+            bytes=sum(file.bytes for file in manifest.files.values()),
+            reason=manifest.reason,
+            created=manifest.created,
+            progress=manifest.progress,
+            origin=manifest.origin,
+            goodput=manifest.goodput,
+            files=frozenset(manifest.files),
+        )
+        self.checkpoints = [*self.checkpoints, entry]
+        return entry
+
+    def _read_newest(self) -> str | None:
+        try:
+            return documents.read(self._store, _NEWEST, _Newest).id
+        except DamageError:
+            return None
+
+    @staticmethod
+    def _key(identifier: str, name: str) -> str:
+        return f"{checkpoint_folder(identifier)}/{name}"

@@ -1,0 +1,207 @@
+"""From a file and command-line overrides to a validated `Config`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from traind.core.config import references
+from traind.core.config.reader import KeyPath, dotted, parse_scalar, read_file, read_text
+from traind.core.config.schema import Section, Settings
+from traind.core.errors import UsageError, suggestion
+
+_PATH_KEYS = (("run_dir",), ("checkpoint", "store"))
+# The run's length is known only once the datasets are built, so only later objects can use it.
+_MAY_USE_RUN_VALUES = ("model", "step", "criterion", "optimizer", "scheduler")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where each key was set, for error messages."""
+
+    file: Path
+    lines: Mapping[KeyPath, int]
+    overridden: Sequence[KeyPath]
+
+    def is_overridden(self, path: KeyPath) -> bool:
+        return any(path[: len(key)] == key for key in self.overridden)
+
+    def describe(self, path: KeyPath, cause: str) -> str:
+        if self.is_overridden(path) or (
+            path not in self.lines and path and any(k[: len(path)] == path for k in self.overridden)
+        ):
+            return f"{self.file} (command line): {dotted(path)}: {cause}"
+        parents = (path[:length] for length in range(len(path), 0, -1))
+        line = next((f":{self.lines[key]}" for key in parents if key in self.lines), "")
+        return ": ".join(part for part in (f"{self.file}{line}", dotted(path), cause) if part)
+
+    def error(self, path: KeyPath, cause: str) -> UsageError:
+        return UsageError(self.describe(path, cause))
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    source: Source
+    folder: Path
+    run_dir: Path
+    store: str | None
+    templates: Mapping[KeyPath, str]
+    """The values that have references, as they were written."""
+    environment: Mapping[KeyPath, Mapping[str, Any]]
+    """What the environment gave for each of those."""
+
+    def resolved(self, path: KeyPath, value: Any, run_values: Mapping[str, int]) -> Any:
+        """`value`, which is the part of the settings at `path`, with the run's values filled in."""
+
+        def fill(key: KeyPath, leaf: Any) -> Any:
+            if key not in self.templates or not isinstance(leaf, str):
+                return leaf
+            return references.substitute(
+                self.templates[key], {**self.environment[key], **run_values}
+            )
+
+        return references.map_leaves(value, fill, path)
+
+    def recorded(self) -> dict[str, Any]:
+        """The config as checkpoints hold it.
+
+        Text from the environment stays a reference, since it may be a secret or a scratch path.
+        Defaults are left out, so that a key which a later release adds is no change.
+        """
+        recorded: dict[str, Any] = references.map_leaves(
+            self.settings.model_dump(exclude_defaults=True),
+            lambda key, leaf: self.templates.get(key, leaf) if isinstance(leaf, str) else leaf,
+        )
+        return recorded
+
+    def keys_that_use(self, run_value: str) -> list[KeyPath]:
+        return [
+            key for key, text in self.templates.items() if run_value in references.names_in(text)
+        ]
+
+
+def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
+    document = read_file(file)
+    if not isinstance(document.value, dict):
+        found = "it is empty" if document.value is None else "it is not a mapping of keys to values"
+        raise UsageError(f"{file}: not a config: {found}. `traind init DIR` writes an example")
+    tree = document.value
+    source = Source(file, document.lines, [_override(tree, text, file) for text in overrides])
+
+    templates = {
+        key: leaf for key, leaf in references.leaves(tree) if isinstance(leaf, str) and "${" in leaf
+    }
+    environment = {key: _look_up(text, key, source) for key, text in templates.items()}
+    tree = references.map_leaves(
+        tree,
+        lambda key, leaf: (
+            references.substitute(leaf, environment[key]) if key in templates else leaf
+        ),
+    )
+    try:
+        settings = Settings.model_validate(tree)
+    except ValidationError as error:
+        raise UsageError(_explain(error.errors(), source, templates)) from None
+
+    folder = file.absolute().parent
+
+    def locate(key: KeyPath, text: str) -> Path:
+        start = Path.cwd() if source.is_overridden(key) else folder
+        return Path(os.path.normpath(start / Path(text).expanduser()))
+
+    store = settings.checkpoint.store
+    if store is not None and "://" not in store:
+        store = str(locate(("checkpoint", "store"), store))
+    elif store is not None:
+        scheme = store.partition("://")[0]
+        cause = f"the store must be a folder; {scheme}:// is not supported"
+        raise source.error(("checkpoint", "store"), cause)
+    run_dir = (
+        locate(("run_dir",), settings.run_dir) if settings.run_dir else folder / "runs" / file.stem
+    )
+    return Config(settings, source, folder, run_dir, store, templates, environment)
+
+
+def _override(tree: dict[Any, Any], text: str, file: Path) -> KeyPath:
+    """Apply one `a.b=value`, and return the key that it set."""
+    name, equals, value = text.partition("=")
+    if not equals or not all(name.split(".")):
+        raise UsageError(f"'{text}' is not an override; write key=value, as in optimizer.lr=1e-3")
+    path: KeyPath = ()
+    node: Any = tree
+    parts = name.split(".")
+    for part in parts:
+        key: str | int = int(part) if part.isdecimal() else part
+        in_list = isinstance(node, list) and isinstance(key, int) and key < len(node)
+        if not in_list and not isinstance(node, dict):
+            raise UsageError(f"{file} (command line): {name}: {dotted(path)} has no entry '{part}'")
+        path = (*path, key)
+        if len(path) == len(parts):
+            node[key] = (
+                value if path in _PATH_KEYS and value != "null" else read_text(value, text).value
+            )
+        elif not in_list and node.get(key) is None:
+            node[key] = {}
+        node = node[key]
+    return path
+
+
+def _look_up(text: str, key: KeyPath, source: Source) -> dict[str, Any]:
+    """The environment's value for each reference in `text`."""
+    values: dict[str, Any] = {}
+    for name in references.names_in(text):
+        if name.startswith("env:"):
+            value = os.environ.get(name.removeprefix("env:"))
+            if value is None:
+                raise source.error(key, f"the environment variable {name[4:]} is not set")
+            typed = text == f"${{{name}}}" and key not in _PATH_KEYS
+            number = parse_scalar(value) if typed else None
+            values[name] = number if isinstance(number, int | float) else value
+        elif name not in references.RUN_VALUES:
+            known = "${total_steps}, ${steps_per_epoch} and ${env:NAME}"
+            raise source.error(key, f"unknown reference ${{{name}}}; there are {known}")
+        elif key[0] not in _MAY_USE_RUN_VALUES:
+            places = ", ".join(_MAY_USE_RUN_VALUES)
+            raise source.error(key, f"${{{name}}} can be used only under {places}")
+    return values
+
+
+def _explain(errors: list[ErrorDetails], source: Source, templates: Mapping[KeyPath, str]) -> str:
+    lines = []
+    # A misspelt key is also a missing one. The misspelling is the cause, so it goes first.
+    for error in sorted(errors, key=lambda error: error["type"] != "extra_forbidden"):
+        path = error["loc"]
+        match error["type"]:
+            case "extra_forbidden" | "invalid_key":
+                cause = "unknown key" + _nearest_key(path)
+            case "missing":
+                cause = "this key is required"
+            case "value_error":
+                cause = error["msg"].removeprefix("Value error, ")
+            case "dict_type" | "model_type":
+                example = (
+                    ", such as {_target_: module.Name}" if error["type"] == "dict_type" else ""
+                )
+                cause = f"should be a mapping{example}, not {templates.get(path, error['input'])!r}"
+            case _:
+                wanted = error["msg"].removeprefix("Input ")
+                cause = f"{wanted}, not {templates.get(path, error['input'])!r}"
+        lines.append(source.describe(path, cause))
+    return "\n".join(lines)
+
+
+def _nearest_key(path: KeyPath) -> str:
+    sections: dict[KeyPath, type[Section]] = {(): Settings}
+    for name, info in Settings.model_fields.items():
+        if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
+            sections[(name,)] = info.annotation
+    word, siblings = str(path[-1]), sections[path[:-1]].model_fields
+    for prefix, section in sections.items():
+        if word in section.model_fields and (prefix or len(path) == 1):
+            return f"; did you mean '{dotted((*prefix, word))}'?"
+    return suggestion(word, siblings) or f"; the keys here are {', '.join(siblings)}"

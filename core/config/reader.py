@@ -1,0 +1,179 @@
+"""Turns YAML text into plain values, and remembers the line of each key."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from traind.core.errors import UsageError
+
+KeyPath = tuple[str | int, ...]
+
+MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 100_000
+MAX_DEPTH = 50
+
+_TAG = "tag:yaml.org,2002:"
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_INTEGER = re.compile(rf"[-+]?{_DIGITS}")
+_PREFIXED_INTEGER = re.compile(r"[-+]?0(x[0-9a-fA-F]+|o[0-7]+|b[01]+)")
+_FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?")
+_NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
+_REFERENCE_REST = re.compile(r"\{[\w:]+\}[^\s,\[\]{}\0]*")
+_WORDS: dict[str, bool | None] = {
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+    **dict.fromkeys(["null", "~", ""], None),
+}
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def parse_scalar(text: str) -> Any:
+    """Read an unquoted value. Unlike in YAML 1.1, `1e-3` is a number, `010` is ten, `2:4` text."""
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _PREFIXED_INTEGER.fullmatch(text):
+        return int(text, 0)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    if _NOT_FINITE.fullmatch(text):
+        return float(text.replace(".", ""))
+    return _WORDS.get(text.lower(), text)
+
+
+@dataclass
+class Document:
+    value: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+
+
+def read_file(file: Path) -> Document:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{file}: cannot read the config: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{file}: a config may have at most {MAX_FILE_BYTES:,} bytes")
+    encoding = json.detect_encoding(data)  # YAML and JSON mark their encodings alike
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}:{line}: the text is not {encoding}; save it as UTF-8") from None
+    return read_text(text, str(file))
+
+
+def read_text(text: str, origin: str) -> Document:
+    if text.lstrip().startswith("{") and _is_json(text):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
+    try:
+        root = yaml.compose(text, Loader=_Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = ", ".join(part for part in (error.context, error.problem) if part)
+        if "'\\t'" in cause:
+            cause = "found a tab; YAML is indented with spaces"
+        raise UsageError(f"{origin}:{line}: {cause}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{origin}: not valid YAML: {error}") from None
+    if root is None:
+        return Document()
+    converter = _Converter(origin)
+    return Document(converter.convert(root, ()), converter.lines)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves the type of unquoted values to `parse_scalar`."""
+
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+        if kind is yaml.ScalarNode:
+            return "unquoted" if implicit[0] else _TAG + "str"
+        return _TAG + ("seq" if kind is yaml.SequenceNode else "map")
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        """Let `${...}` stand unquoted inside `{ }` and `[ ]` too, where YAML ends it at the `{`."""
+        token: yaml.ScalarToken = super().scan_plain()
+        while token.value.endswith("$") and (rest := _REFERENCE_REST.match(self.prefix(512))):
+            token.value += rest.group()
+            self.forward(len(rest.group()))
+        return token
+
+
+class _Converter:
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.lines: dict[KeyPath, int] = {}
+        self._values = 0
+
+    def convert(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._count(node, len(path))
+        if node.tag == _TAG + "map":
+            mapping = {}
+            for key, (key_node, value_node) in self._entries(node, path, len(path)).items():
+                self.lines[(*path, key)] = key_node.start_mark.line + 1
+                mapping[key] = self.convert(value_node, (*path, key))
+            return mapping
+        if node.tag == _TAG + "seq":
+            return [self.convert(item, (*path, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag == _TAG + "str":
+                return node.value
+            value = parse_scalar(node.value)
+            if node.tag in ("unquoted", _TAG + "int", _TAG + "bool", _TAG + "null"):
+                return value
+            if node.tag == _TAG + "float" and isinstance(value, int | float):
+                return float(value)
+        raise self._error(node, f"{dotted(path)}: the tag {node.tag} is not supported here")
+
+    def _entries(
+        self, node: yaml.Node, path: KeyPath, depth: int
+    ) -> dict[str | int, tuple[yaml.Node, yaml.Node]]:
+        """A mapping's key and value nodes, with `<<` merged in."""
+        self._count(node, depth)
+        if not isinstance(node, yaml.MappingNode):
+            raise self._error(node, f"{dotted(path)}: only a mapping can be merged with <<")
+        merged: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
+        own: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._error(key_node, f"{dotted(path)}: a key must be a name or a number")
+            unquoted = key_node.tag == "unquoted"
+            key = key_node.value
+            if unquoted and key == "<<":
+                many = isinstance(value_node, yaml.SequenceNode)
+                for source in value_node.value if many else [value_node]:
+                    merged = self._entries(source, path, depth + 1) | merged
+                continue
+            if unquoted and _INTEGER.fullmatch(key):
+                key = int(key)
+            if key in own:
+                first = own[key][0].start_mark.line + 1
+                cause = f"duplicate key, first set on line {first}"
+                raise self._error(key_node, f"{dotted((*path, key))}: {cause}")
+            own[key] = key_node, value_node
+        return merged | own
+
+    def _count(self, node: yaml.Node, depth: int) -> None:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise self._error(node, f"with its aliases the config has over {MAX_VALUES:,} values")
+        if depth > MAX_DEPTH:
+            raise self._error(node, f"nested over {MAX_DEPTH} deep; does an alias contain itself?")
+
+    def _error(self, node: yaml.Node, cause: str) -> UsageError:
+        return UsageError(f"{self.origin}:{node.start_mark.line + 1}: {cause}")

@@ -1,0 +1,45 @@
+"""`${...}` references in config values."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from traind.core.config.reader import KeyPath
+
+RUN_VALUES = ("total_steps", "steps_per_epoch")
+
+# A backslash in front keeps the text as it is.
+_REFERENCE = re.compile(r"(\\?)\$\{([^}]*)\}")
+
+
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each scalar and each empty container in `value`, with its path."""
+    if value and isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, value
+
+
+def map_leaves(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: map_leaves(item, change, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change, (*path, index)) for index, item in enumerate(value)]
+    return change(path, value)
+
+
+def names_in(value: Any) -> list[str]:
+    if not isinstance(value, str):
+        return []
+    return [name for escaped, name in _REFERENCE.findall(value) if not escaped]
+
+
+def substitute(text: str, values: Mapping[str, Any]) -> Any:
+    """Fill in the references that `values` has. One that stands alone keeps its value's type."""
+    alone = _REFERENCE.fullmatch(text)
+    if alone and not alone[1] and alone[2] in values:
+        return values[alone[2]]
+    return _REFERENCE.sub(
+        lambda match: match[0][1:] if match[1] else str(values.get(match[2], match[0])), text
+    )

@@ -1,0 +1,57 @@
+"""JSON documents in the store. Each carries the format version and its own checksum."""
+
+import json
+from typing import TypeVar
+
+import xxhash
+from pydantic import BaseModel, ValidationError
+
+from traind import __version__
+from traind.core.errors import DamageError, UsageError
+from traind.core.store import Bytes, Store
+
+FORMAT_VERSION = 1
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def checksum(data: Bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def _header(rest: bytes) -> bytes:
+    return b'{"checksum":"%s",' % checksum(rest).encode()
+
+
+_HEADER_BYTES = len(_header(b""))
+
+
+def encode(document: BaseModel) -> bytes:
+    """One JSON object whose first member is the checksum of all the bytes after it."""
+    members = {"format_version": FORMAT_VERSION, **document.model_dump()}
+    rest = json.dumps(members, separators=(",", ":")).encode().removeprefix(b"{") + b"\n"
+    return _header(rest) + rest
+
+
+def read(store: Store, key: str, kind: type[Model]) -> Model:
+    where = store.location(key)
+    try:
+        data = store.get(key)
+    except FileNotFoundError:
+        raise DamageError(f"{where} is missing") from None
+    try:
+        members = json.loads(data)
+        version = members["format_version"]
+    except (ValueError, KeyError, TypeError):
+        raise DamageError(f"{where} is cut short or altered") from None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(
+            f"{where} has format version {version}, and traind {__version__} reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade traind to open this run."
+        )
+    if data[:_HEADER_BYTES] != _header(data[_HEADER_BYTES:]):
+        raise DamageError(f"{where} does not match its checksum")
+    try:
+        return kind.model_validate(members)
+    except ValidationError as error:
+        raise DamageError(f"{where} is not a valid {kind.__name__}: {error}") from None

@@ -1,0 +1,31 @@
+"""Errors that are shown to the user as a message, and the exit codes of the command."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_OK = 0
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL in sysexits.h: try again
+
+
+class TraindError(Exception):
+    """A failure whose message is all that the user needs."""
+
+    exit_code = EXIT_FAILED
+
+
+class UsageError(TraindError):
+    """A mistake in the config or the command. Trying again unchanged cannot help."""
+
+    exit_code = EXIT_USAGE
+
+
+class DamageError(TraindError):
+    """Stored bytes are missing, or are not the ones that were written."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A clause that names the nearest of `known`, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean '{nearest[0]}'?" if nearest else ""

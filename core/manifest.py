@@ -1,0 +1,130 @@
+"""The manifest: the one document whose arrival in the store commits a checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from traind.core.documents import checksum
+from traind.core.errors import DamageError
+from traind.core.progress import Progress
+from traind.core.store import Store
+
+Reason = Literal[
+    "steps", "epochs", "time", "request", "pause", "stop", "preempt", "failure", "final"
+]
+
+
+class Piece(BaseModel):
+    """A block of a tensor, stored as row-major bytes in a range of one file."""
+
+    offset: list[int]
+    shape: list[int]
+    file: str
+    """A key in the store. It may lie in another checkpoint's folder."""
+    start: int
+    bytes: int
+    checksum: str
+
+
+class StoredTensor(BaseModel):
+    dtype: str
+    shape: list[int]
+    pieces: list[Piece]
+
+
+class StoredFile(BaseModel):
+    bytes: int
+    checksum: str
+
+
+class Shard(BaseModel):
+    """What was written for one rank."""
+
+    rank: int
+    state: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+    files: dict[str, StoredFile]
+
+
+class Origin(BaseModel):
+    """What produced a snapshot. A resume compares it with what it has now."""
+
+    config: dict[str, Any]
+    facts: dict[str, Any]
+    """What the config implies once built, such as the datasets' lengths."""
+    platform: dict[str, Any]
+    """What exactness depends on beyond the config, such as the rank and thread counts."""
+
+
+class Manifest(BaseModel):
+    id: str
+    run_id: str
+    generation: int
+    parent: str | None
+    created: str
+    reason: str
+    progress: Progress
+    origin: Origin
+    goodput: dict[str, float]
+    state: dict[str, Any]
+    """Rank 0's state by component, as typed JSON that refers to `tensors` by name."""
+    rank_state: dict[int, dict[str, Any]]
+    """The components in which other ranks differ from rank 0."""
+    tensors: dict[str, StoredTensor]
+    files: dict[str, StoredFile]
+
+
+def merge_shards(shards: Sequence[Shard]) -> dict[str, Any]:
+    """The manifest's members that describe the state, from every rank's shard."""
+    first = next(shard for shard in shards if shard.rank == 0)
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        for name, tensor in shard.tensors.items():
+            earlier = tensors[name].pieces if name in tensors else []
+            tensors[name] = tensor.model_copy(update={"pieces": earlier + tensor.pieces})
+    rank_state = {
+        shard.rank: {
+            name: tree for name, tree in shard.state.items() if tree != first.state.get(name)
+        }
+        for shard in shards
+    }
+    return {
+        "state": first.state,
+        "rank_state": {rank: state for rank, state in rank_state.items() if state},
+        "tensors": tensors,
+        "files": {key: file for shard in shards for key, file in shard.files.items()},
+    }
+
+
+def read_piece(store: Store, piece: Piece, buffer: memoryview) -> None:
+    """Fill `buffer` with a piece, verified."""
+    where = store.location(piece.file)
+    try:
+        count = store.get_into(piece.file, piece.start, buffer)
+    except FileNotFoundError:
+        raise DamageError(f"{where} is missing") from None
+    if count != piece.bytes:
+        raise DamageError(f"{where} is cut short")
+    if checksum(buffer) != piece.checksum:
+        raise DamageError(f"{where} does not match its checksum")
+
+
+def verify_sizes(store: Store, manifest: Manifest) -> None:
+    folders = {"/".join(key.split("/")[:2]) for key in manifest.files}
+    sizes = {key: size for folder in folders for key, size in store.list(folder).items()}
+    for key, file in manifest.files.items():
+        if key not in sizes:
+            raise DamageError(f"{store.location(key)} is missing")
+        if sizes[key] != file.bytes:
+            raise DamageError(f"{store.location(key)} has {sizes[key]} bytes, not {file.bytes}")
+
+
+def verify(store: Store, manifest: Manifest, *, tensors: bool = True) -> None:
+    """Check every file. Without `tensors`, leave the bytes that a restore checks as it reads."""
+    verify_sizes(store, manifest)
+    holds_tensors = {piece.file for tensor in manifest.tensors.values() for piece in tensor.pieces}
+    for key, file in manifest.files.items():
+        if tensors or key not in holds_tensors:
+            whole = Piece(offset=[], shape=[], file=key, start=0, **file.model_dump())
+            read_piece(store, whole, memoryview(bytearray(file.bytes)))

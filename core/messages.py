@@ -1,0 +1,212 @@
+"""Every message between the daemon and its children."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from traind.core.config.loading import Config
+from traind.core.manifest import Origin, Reason, Shard
+from traind.core.progress import Detour, Progress
+
+SLOTS = 2
+"""Each rank has this many snapshot buffers. The same slot on every rank holds one snapshot."""
+
+Action = Literal["snapshot", "pause", "resume", "exit"]
+
+
+# Daemon to fork server, and back
+
+
+@dataclass(frozen=True)
+class FromCheckpoint:
+    store: str
+    id: str
+
+
+@dataclass(frozen=True)
+class FromMemory:
+    slot: int
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Start the ranks. The descriptors: the launcher's channel, then `RankFiles` for each rank."""
+
+    run_id: str
+    config: Config
+    accept_changes: bool
+    resume: FromCheckpoint | FromMemory | None
+    paused: bool
+    detours: tuple[Detour, ...]
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    channel: int
+    stacks: int
+    buffers: tuple[int, ...]
+
+    def pack(self) -> list[int]:
+        return [self.channel, self.stacks, *self.buffers]
+
+    @staticmethod
+    def unpack(descriptors: list[int]) -> list["RankFiles"]:
+        size = 2 + SLOTS
+        groups = (descriptors[start : start + size] for start in range(0, len(descriptors), size))
+        return [RankFiles(channel, stacks, tuple(buffers)) for channel, stacks, *buffers in groups]
+
+
+@dataclass(frozen=True)
+class StartWriter:
+    """Start the writer. The descriptors: its channel, then each rank's buffers."""
+
+    store: str
+
+
+@dataclass(frozen=True)
+class Forked:
+    pid: int
+
+
+# Daemon to the first rank, which shares them with the others at the next boundary
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The next snapshot may go into this slot."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """`resume` is answered by `Resumed`, and the others by the `Staged` that lists their id."""
+
+    id: int
+    action: Action
+    reason: Reason | None = None
+    """Why the snapshot is to become a checkpoint. Without one it stays in memory."""
+
+
+# Ranks to daemon
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Every rank has built and restored its state."""
+
+    progress: Progress
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Advanced:
+    """A step, a skipped batch, an evaluation or an epoch is complete."""
+
+    progress: Progress
+    metrics: dict[str, float]
+    samples: int = 0
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A sign of life while nothing advances, with the phase that comes next."""
+
+    phase: Literal["step", "evaluation"]
+    waiting: Literal["pause", "buffer"] | None = None
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A scheduled checkpoint found no free buffer in time, and will be taken late."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Resumed:
+    order: int
+
+
+@dataclass(frozen=True)
+class Signalled:
+    """A preemption signal reached a rank, and all ranks will save and exit."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Staging:
+    """The slot's earlier snapshot is being overwritten."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Every rank's share is in the slot."""
+
+    slot: int
+    progress: Progress
+    origin: Origin
+    reason: Reason | None
+    orders: tuple[int, ...]
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Diverged:
+    """A loss or gradient was not finite, and `action` is what the ranks do about it."""
+
+    progress: Progress
+    cause: str
+    action: Literal["skip", "rollback", "pause", "fail"]
+
+
+@dataclass(frozen=True)
+class Done:
+    """The ranks have staged their last snapshot and are exiting."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: Literal["usage", "damage", "crash", "peer"]
+    """`peer` is a failed collective, which is usually the echo of another rank's death."""
+    message: str
+    traceback: str | None = None
+
+
+# Launcher to daemon
+
+
+@dataclass(frozen=True)
+class RankExited:
+    rank: int
+    code: int
+
+
+# Daemon to writer, and back
+
+
+@dataclass(frozen=True)
+class Write:
+    checkpoint: str
+    slot: int
+
+
+@dataclass(frozen=True)
+class Written:
+    shards: list[Shard]
+
+
+@dataclass(frozen=True)
+class WriteFailed:
+    cause: str
+    poisoned: bool = False
+    """The snapshot holds weights that are not finite, so trying again cannot help."""

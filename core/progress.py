@@ -1,0 +1,56 @@
+"""How far a run has come, and how far it has to go."""
+
+import math
+from dataclasses import dataclass, field
+
+from traind.core.config.schema import TrainConfig
+
+
+@dataclass
+class Progress:
+    """The run's counters. They are the same on every rank, and are saved with every snapshot."""
+
+    step: int = 0
+    epoch: int = 0
+    position: int = 0
+    """Samples of the current epoch that are behind us, over all ranks."""
+    total_steps: int = 0
+    step_offset: int = 0
+    """Steps taken, less those that today's batch size and dataset would have needed."""
+    evaluated_step: int | None = None
+    skipped_batches: int = 0
+    bad_streak: int = 0
+    """Batches in a row whose loss or gradient was not finite."""
+    floor_step: int = 0
+    """Where the run was last extended or changed. A rollback goes no further back."""
+    finished: bool = False
+    lr: dict[str, list[float]] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def has_reached(self, train: TrainConfig) -> bool:
+        return self.epoch >= (train.epochs or math.inf) or self.step >= (
+            train.max_steps or math.inf
+        )
+
+    @property
+    def mark(self) -> tuple[object, ...]:
+        """Two snapshots of one config with the same mark hold the same state."""
+        return self.step, self.epoch, self.position, self.evaluated_step, self.finished
+
+
+def total_steps(train: TrainConfig, steps_per_epoch: int, step_offset: int) -> int:
+    by_epochs = None if train.epochs is None else train.epochs * steps_per_epoch + step_offset
+    return min(limit for limit in (by_epochs, train.max_steps) if limit is not None)
+
+
+@dataclass(frozen=True)
+class Detour:
+    """What a rollback decided: from `step` on, pass over all data before this place."""
+
+    step: int
+    epoch: int
+    position: int
+
+    def covers(self, progress: Progress) -> bool:
+        place = progress.epoch, progress.position
+        return progress.step >= self.step and place < (self.epoch, self.position)

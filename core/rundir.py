@@ -1,0 +1,128 @@
+"""The run directory: the token, the daemon's address, this node's files, a link to the store."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from traind.core.errors import UsageError
+from traind.core.store import write_file
+
+TOKEN_VARIABLE = "TRAIND_TOKEN"
+_DEFAULT_STORE = "store"
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    pid: int
+    run_id: str
+
+
+@dataclass(frozen=True)
+class StoreLink:
+    run_id: str
+    store: str
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.node = self.path / "nodes" / socket.gethostname()
+        self.token_file = self.path / "token"
+        self.log_file = self.node / "traind.log"
+        self.history_cache = self.node / "metrics.sqlite"
+        self.default_store = str(self.path / _DEFAULT_STORE)
+        self._address_file = self.path / "api.json"
+        self._link_file = self.path / "run.json"
+        self._lock_file = self.node / "lock"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold this node's lock. If no run comes to live here, leave no trace of the attempt."""
+        made = [
+            path
+            for path in (self.token_file, self._lock_file, self.node, *self.node.parents)
+            if not path.exists()
+        ]
+        try:
+            self.node.mkdir(parents=True, exist_ok=True)
+            lock = self._lock_file.open("ab")
+        except OSError as error:
+            cause = f"{error.strerror}: {error.filename}"
+            raise UsageError(f"run_dir: cannot use {self.path}: {cause}") from None
+        with lock:
+            self._acquire(lock.fileno())
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    self._address_file.unlink(missing_ok=True)
+                    for path in [] if self._link_file.exists() else made:
+                        path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
+
+    def _acquire(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            address = self.address()
+            who = f" (pid {address.pid}, {address.url})" if address else ""
+            raise UsageError(
+                f"another traind{who} is already running in {self.path}. "
+                "End it with `traind stop`, or set another run_dir."
+            ) from None
+        except OSError as error:
+            # Some cluster file systems have no locks. There the journal's fence stands alone.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                raise
+
+    def token(self) -> str | None:
+        try:
+            return self.token_file.read_text(errors="replace").strip() or None
+        except OSError:
+            return None
+
+    def ensure_token(self) -> str:
+        stored = self.token()
+        token = os.environ.get(TOKEN_VARIABLE, "").strip() or stored or secrets.token_urlsafe(32)
+        if not (token.isascii() and token.isprintable()):
+            where = self.token_file if token == stored else TOKEN_VARIABLE
+            raise UsageError(f"{where}: a token may hold printable ASCII characters only")
+        if token != stored or self.token_file.stat().st_mode & 0o077:
+            write_file(self.token_file, token.encode(), mode=0o600)
+        return token
+
+    def address(self) -> Address | None:
+        members = _read_object(self._address_file, "url", "pid", "run_id")
+        return Address(**members) if members else None
+
+    def publish(self, address: Address) -> None:
+        write_file(self._address_file, json.dumps(asdict(address)).encode() + b"\n")
+
+    def store_link(self) -> StoreLink | None:
+        members = _read_object(self._link_file, "run_id", "store")
+        if members is None:
+            return None
+        return StoreLink(members["run_id"], str(self.path / members["store"]))
+
+    def link_store(self, link: StoreLink) -> None:
+        if link != self.store_link():
+            # A store inside is named by a relative path, so that the directory can be moved.
+            store = link.store.removeprefix(f"{self.path}/")
+            text = json.dumps({"run_id": link.run_id, "store": store})
+            write_file(self._link_file, text.encode() + b"\n")
+
+
+def _read_object(file: Path, *names: str) -> dict[str, Any] | None:
+    try:
+        members = json.loads(file.read_bytes())
+        return {name: members[name] for name in names}
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,197 @@
+"""The store: the one place that holds all that is needed to resume a run."""
+
+import contextlib
+import errno
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+Bytes = bytes | bytearray | memoryview
+T = TypeVar("T")
+
+_READ_RETRY_SECONDS = (0.1, 0.3, 1.0, 2.0)
+_PARTIAL_SUFFIX = ".partial"
+
+
+class Store(Protocol):
+    """Objects under keys such as `a/b`.
+
+    A missing key raises `FileNotFoundError`. Any other `OSError` says nothing about the object.
+    """
+
+    def location(self, key: str = "") -> str:
+        """Where a person or another tool finds `key`."""
+
+    def put(self, key: str, data: Bytes) -> None:
+        """Write an object. It appears whole or not at all, and is durable on return."""
+
+    def create(self, key: str, data: Bytes) -> None:
+        """Like `put`, but raise `FileExistsError` if the key is taken."""
+
+    def get(self, key: str) -> bytes: ...
+
+    def get_into(self, key: str, start: int, buffer: memoryview) -> int:
+        """Fill `buffer` from byte `start` on. Return the count, which is short at the end."""
+
+    def list(self, folder: str) -> dict[str, int]:
+        """The size of each object below `folder`, by key, in key order."""
+
+    def delete(self, key: str) -> None:
+        """Remove an object durably, if it exists."""
+
+    def discard_partial(self) -> None:
+        """Remove what interrupted writes left. No write may be under way."""
+
+
+def open_store(location: str) -> Store:
+    return FolderStore(Path(location))
+
+
+def with_retries(read: Callable[[], T], sleep: Callable[[float], None] = time.sleep) -> T:
+    """Call `read` again after an error that may pass, as on a network file system."""
+    for delay in _READ_RETRY_SECONDS:
+        try:
+            return read()
+        except FileNotFoundError:
+            raise
+        except OSError:
+            sleep(delay)
+    return read()
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def location(self, key: str = "") -> str:
+        return str(self._path(key))
+
+    def put(self, key: str, data: Bytes) -> None:
+        write_file(self._path(key), data)
+
+    def create(self, key: str, data: Bytes) -> None:
+        write_file(self._path(key), data, publish=_link_if_absent)
+
+    def get(self, key: str) -> bytes:
+        return with_retries(self._path(key).read_bytes)
+
+    def get_into(self, key: str, start: int, buffer: memoryview) -> int:
+        def read() -> int:
+            with self._path(key).open("rb", buffering=0) as file:
+                return read_into(file.fileno(), start, buffer)
+
+        return with_retries(read)
+
+    def list(self, folder: str) -> dict[str, int]:
+        def read() -> dict[str, int]:
+            sizes = {}
+            for path in _files_below(self._path(folder)):
+                if not path.name.endswith(_PARTIAL_SUFFIX):
+                    with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
+                        sizes[path.relative_to(self._root).as_posix()] = path.stat().st_size
+            return dict(sorted(sizes.items()))
+
+        return with_retries(read)
+
+    def delete(self, key: str) -> None:
+        self._remove(self._path(key))
+
+    def discard_partial(self) -> None:
+        for path in _files_below(self._root):
+            if path.name.startswith(".") and path.name.endswith(_PARTIAL_SUFFIX):
+                self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        try:
+            path.unlink()
+        except FileNotFoundError:
+            return
+        folder = path.parent
+        _sync_folder(folder)
+        with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
+            while folder != self._root:
+                folder.rmdir()
+                folder = folder.parent
+
+    def _path(self, key: str) -> Path:
+        if key.startswith("/") or ".." in key.split("/"):
+            raise ValueError(f"the key {key!r} points outside the store")
+        return self._root / key
+
+
+def read_into(descriptor: int, start: int, buffer: memoryview) -> int:
+    done = 0
+    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
+        done += count
+    return done
+
+
+def write_file(
+    path: Path,
+    data: Bytes,
+    mode: int = 0o666,
+    publish: Callable[[Path, Path], object] = Path.replace,
+) -> None:
+    """Write, sync, rename, then sync the folder: after a crash the file is whole or absent."""
+    _make_folder(path.parent)
+    partial = path.with_name(f".{secrets.token_hex(8)}{_PARTIAL_SUFFIX}")
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        publish(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    _sync_folder(path.parent)
+
+
+def _link_if_absent(partial: Path, path: Path) -> None:
+    try:
+        os.link(partial, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # This file system has no hard links, so the check and the rename are two steps.
+        if path.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        partial.replace(path)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        try:
+            folder.mkdir(exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(
+                errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder)
+            ) from None
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such sync
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        # A folder that cannot be read must never pass for an empty one.
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    for parent, _, names in os.walk(folder, onerror=fail):
+        yield from (Path(parent, name) for name in names)

@@ -1,0 +1,19 @@
+"""Entry point of the `traind` command."""
+
+import signal
+import sys
+
+from traind.core.process import PREEMPTION_SIGNALS
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        # The imports below take a moment. A preemption that comes now waits for the daemon.
+        signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
+    from traind.cli.app import main as run_command
+
+    run_command()
+
+
+if __name__ == "__main__":
+    main()
