@@ -1,0 +1,158 @@
+"""How ranks hear the daemon's wishes, agree on them, and act at the same step."""
+
+import signal
+import time
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from traind.core.channel import Channel
+from traind.core.manifest import Reason
+from traind.core.messages import (
+    Advanced,
+    Beat,
+    Deferred,
+    Grant,
+    Order,
+    Resumed,
+    Signalled,
+    Staged,
+    Staging,
+)
+from traind.trainer.job import Job
+from traind.trainer.snapshot.staging import Stager
+
+_BEAT_SECONDS = 0.2
+_REASONS = (None, *get_args(Reason))  # in rising order of importance
+
+
+class Exit(Exception):
+    """The ranks have agreed to end, and their last snapshot is staged."""
+
+
+@dataclass
+class _Wanted:
+    """A snapshot that is yet to be taken."""
+
+    reason: Reason | None = None
+    orders: list[int] = field(default_factory=list)
+    wait_until: float | None = None
+    """For a scheduled checkpoint: how long training stands still for a free buffer."""
+
+
+@dataclass(frozen=True)
+class _OutOfPatience:
+    pass
+
+
+class Control:
+    """Every rank must call `boundary` and `leave` at the same points."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        job: Job,
+        stager: Stager,
+        signals: list[signal.Signals],
+        paused: bool,
+    ) -> None:
+        self._channel, self._job, self._stager, self._signals = channel, job, stager, signals
+        self._paused = paused
+        self._leaving = False
+        self._slot: int | None = None
+        self._wanted: _Wanted | None = None
+
+    def report(self, message: object) -> None:
+        if self._job.group.rank == 0:
+            self._channel.send(message)
+
+    def advanced(self, metrics: dict[str, float], samples: int = 0) -> None:
+        self._job.note(metrics)
+        self.report(Advanced(self._job.progress, metrics, samples))
+        if samples:
+            self._stager.rehearse_once(self._slot)
+
+    def schedule_checkpoint(self, reason: Reason) -> None:
+        """Take one at the next boundary. One that is late already holds nothing up again."""
+        if self._wanted is None or self._wanted.reason not in ("steps", "epochs"):
+            patience = self._job.settings.checkpoint.max_wait_seconds
+            self._want(reason).wait_until = time.monotonic() + patience
+
+    def pause(self) -> None:
+        self._paused = True
+        self._want("pause")
+
+    def leave(self, reason: Reason) -> None:
+        """Stage a last snapshot, and raise `Exit`."""
+        self._leaving = True
+        self._want(reason)
+        self.boundary()
+
+    def boundary(self, phase: Literal["step", "evaluation"] = "step") -> None:
+        """Act on all wishes. The state must be one that a resume can go on from."""
+        waited = False
+        while True:
+            self._agree()
+            if self._wanted and self._slot is not None:
+                self._stage(self._wanted, self._slot)
+            if self._leaving and not self._wanted:
+                raise Exit
+            needs_buffer = self._wanted and (self._leaving or self._wanted.wait_until is not None)
+            if not (self._paused or needs_buffer):
+                break
+            # The others wait inside the next collective, which the beat keeps from timing out.
+            self.report(Beat(phase, "pause" if self._paused else "buffer"))
+            waited = True
+            if self._job.group.rank == 0:
+                self._channel.poll(_BEAT_SECONDS)
+        if waited or phase != "step":
+            self.report(Beat(phase))
+
+    def _agree(self) -> None:
+        news: list[object] = []
+        while self._channel.poll():
+            news.append(self._channel.receive())
+        while self._signals:
+            news.append(Signalled(self._signals.pop().name))
+        wait_until = self._wanted and self._wanted.wait_until
+        if wait_until and self._slot is None and time.monotonic() >= wait_until:
+            news.append(_OutOfPatience())
+        for items in self._job.group.exchange(news):
+            for item in items:
+                self._hear(item)
+
+    def _hear(self, item: object) -> None:
+        match item:
+            case Grant(slot):
+                self._slot = slot
+                self._stager.prepare(slot)
+            case Order(id, "resume"):
+                self._paused = False
+                self.report(Resumed(id))
+            case Order(id, action, reason):
+                self._paused |= action == "pause"
+                self._leaving |= action == "exit"
+                self._want(reason).orders.append(id)
+            case Signalled() if not self._leaving:
+                self._leaving = True
+                self._want("preempt")
+                self.report(item)
+            case _OutOfPatience() if (
+                self._wanted and self._wanted.wait_until and self._slot is None
+            ):
+                self._wanted.wait_until = None
+                self.report(Deferred(self._job.progress.step))
+
+    def _want(self, reason: Reason | None) -> _Wanted:
+        wanted = self._wanted = self._wanted or _Wanted()
+        wanted.reason = max(wanted.reason, reason, key=_REASONS.index)
+        return wanted
+
+    def _stage(self, wanted: _Wanted, slot: int) -> None:
+        job, started = self._job, time.monotonic()
+        self._wanted = self._slot = None
+        self.report(Staging(slot))
+        job.group.exchange(None)  # the daemon must be told before any rank touches the slot
+        size = sum(job.group.exchange(self._stager.stage(slot)))
+        seconds = time.monotonic() - started
+        orders = tuple(wanted.orders)
+        self.report(Staged(slot, job.progress, job.origin, wanted.reason, orders, size, seconds))

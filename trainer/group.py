@@ -1,0 +1,73 @@
+"""The ranks of a run, and how they tell each other small things."""
+
+import os
+import pickle
+import socket
+from datetime import timedelta
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_FIRST_CAPACITY = 512
+_SIZE_BYTES = 8
+
+
+class Group:
+    def __init__(self, control: dist.ProcessGroup | None = None) -> None:
+        self._control = control
+        self.rank = control.rank() if control else 0
+        self.size = control.size() if control else 1
+        self._capacity = _FIRST_CAPACITY
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. Every rank must call this.
+
+        It is one collective on the CPU, unless a value is larger than any before it. Sums are made
+        from the result, so that their order never depends on how a backend cuts up a buffer.
+        """
+        if self.size == 1:
+            return [value]
+        body = pickle.dumps(value)
+        data = np.frombuffer(len(body).to_bytes(_SIZE_BYTES) + body, dtype=np.uint8)
+        while True:
+            own = np.zeros(self._capacity, dtype=np.uint8)
+            own[: len(data)] = data[: self._capacity]
+            gathered = torch.empty(self.size, self._capacity, dtype=torch.uint8, device="cpu")
+            dist.all_gather(list(gathered), torch.from_numpy(own), group=self._control)
+            rows = [row.tobytes() for row in gathered.numpy()]
+            needed = _SIZE_BYTES + max(int.from_bytes(row[:_SIZE_BYTES]) for row in rows)
+            if needed <= self._capacity:
+                return [pickle.loads(row[_SIZE_BYTES:]) for row in rows]
+            self._capacity = 2 * needed
+
+    def broadcast_buffers(self, module: torch.nn.Module) -> None:
+        """Give every rank the buffers of rank 0, which are the live ones under DDP."""
+        if self.size > 1:
+            for buffer in module.buffers():
+                packed = buffer.detach().contiguous()
+                dist.broadcast(packed.reshape(-1).view(torch.uint8), src=0)
+                if not buffer.is_contiguous():
+                    buffer.detach().copy_(packed)
+
+
+def join_group(listener: socket.socket, device: torch.device, longest_deadline: float) -> Group:
+    """Set up torch's default group from the agent's variables, and a second one for control."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # The daemon has to notice a hang first, since it can collect the stacks.
+    timeout = timedelta(seconds=longest_deadline + 30)
+    store = dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        size,
+        is_master=rank == 0,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach() if rank == 0 else None,
+    )
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return Group(dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None)

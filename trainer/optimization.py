@@ -1,0 +1,118 @@
+"""An optimizer with its scheduler: the update, and their state by parameter name."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from traind.core.errors import UsageError
+
+# The keys of a parameter group that torch's schedulers write.
+_SCHEDULED_KEYS = frozenset(
+    ["lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "base_momentum", "max_momentum"]
+)
+
+
+class Optimization:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, scheduler: Any, names: Mapping[nn.Parameter, str]
+    ) -> None:
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self._names = names
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        # A resume, and the replay of a schedule, rightly step the scheduler first.
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    @property
+    def lr(self) -> list[float]:
+        rates = (group.get("lr") for group in self.optimizer.param_groups)
+        return [float(rate) for rate in rates if rate is not None]
+
+    @property
+    def follows_metric(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    def clip(self, max_norm: float | None) -> float:
+        """Clip the gradients by their global norm, and return that norm as it was."""
+        parameters = [parameter for parameter in self.parameters if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
+        norm = nn.utils.get_total_norm(dense)
+        if max_norm is not None:
+            nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return float(norm)
+
+    def update(self, closure: Callable[[], float]) -> None:
+        self.optimizer.step(closure) if self.needs_closure else self.optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        names = [self._names[parameter] for parameter in self.parameters]
+        state = self.optimizer.state_dict()
+        return {
+            **state,
+            "state": {
+                names[key] if isinstance(key, int) else key: value
+                for key, value in state["state"].items()
+            },
+            "param_groups": [
+                {**group, "params": [names[index] for index in group["params"]]}
+                for group in state["param_groups"]
+            ],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        groups = self.optimizer.param_groups
+        expected = [[self._names[parameter] for parameter in group["params"]] for group in groups]
+        if [group["params"] for group in state["param_groups"]] != expected:
+            raise UsageError("its parameter groups are not those that the checkpoint has")
+        parameters = {self._names[parameter]: parameter for parameter in self.parameters}
+        indices = {name: index for index, name in enumerate(parameters)}
+        self.optimizer.load_state_dict(
+            {
+                **state,
+                "state": {indices.get(name, name): value for name, value in state["state"].items()},
+                "param_groups": [
+                    {**group, "params": [indices[name] for name in group["params"]]}
+                    for group in state["param_groups"]
+                ],
+            }
+        )
+        for name, parameter in parameters.items():
+            for key, saved in state["state"].get(name, {}).items():
+                live = self.optimizer.state[parameter]
+                live[key] = _as_saved(live.get(key, saved), saved, parameter)
+
+    def replay_schedule(self, count: int) -> None:
+        """Bring a new scheduler to where it would be after `count` intervals."""
+        for _ in range(count if self.scheduler is not None else 0):
+            self.scheduler.step()
+
+    def with_new_settings(self, state: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
+        """`state`, with this optimizer's values for the `changed` and the scheduled settings."""
+        groups = []
+        for saved, new in zip(state["param_groups"], self.optimizer.param_groups, strict=False):
+            keys = new.keys() if "_args_" in changed else {*changed, *_SCHEDULED_KEYS} & new.keys()
+            groups.append({**saved, **{key: new[key] for key in keys if key != "params"}})
+        return {**state, "param_groups": groups}
+
+
+def _as_saved(loaded: Any, saved: Any, parameter: nn.Parameter) -> Any:
+    """Undo what torch's `load_state_dict` does: it casts state to the parameter's type, and turns
+    text into generators. Also give state the parameter's memory layout, as when it was made."""
+    if isinstance(saved, str):
+        return saved
+    if not isinstance(saved, torch.Tensor) or not isinstance(loaded, torch.Tensor):
+        return loaded
+    if saved.shape == parameter.shape and not saved.is_sparse and not parameter.is_contiguous():
+        return torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
+    return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)

@@ -1,0 +1,69 @@
+"""Forward and backward over a batch, with gradients summed over the ranks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from traind.trainer.data import Batch, MicroBatch
+from traind.trainer.group import Group
+from traind.trainer.metrics import Sums, Tally
+from traind.trainer.seeding import seed_at
+from traind.trainer.task import Task
+
+
+class _Replica(nn.Module):
+    """What DDP wraps. `anchor` gives a rank with no samples something to call backward on."""
+
+    def __init__(self, task: Task, device: torch.device) -> None:
+        super().__init__()
+        self.task = task
+        self.anchor = nn.Parameter(torch.zeros((), device=device))
+
+    def forward(self, compute: Callable[[], torch.Tensor] | None) -> torch.Tensor:
+        return self.anchor * 0 if compute is None else compute()
+
+
+class Backprop:
+    def __init__(self, task: Task, group: Group, device: torch.device, seed: int) -> None:
+        self._task, self._ranks, self._seed = task, group.size, seed
+        self._ddp: DistributedDataParallel | None = None
+        if group.size > 1:
+            # Without this flag DDP regroups its buckets after each process's first step. On three
+            # ranks or more that changes the order of the sums, and a resume would not be exact.
+            # It also leaves a gradient that no rank touched at None, as a plain loop does.
+            self._ddp = DistributedDataParallel(_Replica(task, device), find_unused_parameters=True)
+
+    def run(self, batch: Batch, scale: Callable[[torch.Tensor], torch.Tensor]) -> Sums:
+        """Leave the gradient of the batch's mean loss in `.grad`. Every rank must call this."""
+        tally = Tally()
+
+        def weighted_loss(part: MicroBatch) -> torch.Tensor:
+            seed_at(self._seed, "step", part.epoch, part.position)
+            output = self._task(part)
+            tally.add(output.values, output.weight)
+            # DDP divides by the number of ranks.
+            weighted: torch.Tensor = output.loss * (part.size * self._ranks / batch.size)
+            return weighted
+
+        for index, part in enumerate(batch.parts, start=1):
+            with self._synchronised(index == batch.count):
+                scale(self._forward(functools.partial(weighted_loss, part))).backward()
+        if batch.count == 0:
+            scale(self._forward(None)).backward()
+        return tally.sums()
+
+    def _forward(self, compute: Callable[[], torch.Tensor] | None) -> torch.Tensor:
+        if self._ddp is None:
+            assert compute is not None
+            return compute()
+        loss: torch.Tensor = self._ddp(compute)
+        return loss
+
+    @contextlib.contextmanager
+    def _synchronised(self, synchronise: bool) -> Iterator[None]:
+        with contextlib.nullcontext() if synchronise or not self._ddp else self._ddp.no_sync():
+            yield

@@ -1,0 +1,97 @@
+"""The life of a rank's process: join the group, build, restore, train, report the end."""
+
+import atexit
+import faulthandler
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from traind.core import process
+from traind.core.channel import Channel
+from traind.core.errors import DamageError, TraindError, UsageError
+from traind.core.messages import Done, Failed, Launch, RankFiles, Ready, Started
+from traind.trainer.control import Control, Exit
+from traind.trainer.group import join_group
+from traind.trainer.loop import train
+from traind.trainer.platform import set_up_process
+from traind.trainer.resume import start_job
+from traind.trainer.snapshot.restore import open_saved
+from traind.trainer.snapshot.staging import Stager
+from traind.trainer.tracebacks import summary, user_traceback
+
+
+def run_rank(
+    launch: Launch, files: RankFiles, node_files: list[RankFiles], listener: socket.socket
+) -> NoReturn:
+    process.set_name(f"traind-rank-{os.environ['RANK']}")
+    channel = Channel(files.channel)
+    signals: list[signal.Signals] = []
+    faulthandler.enable(files.stacks)
+    faulthandler.register(process.STACK_DUMP_SIGNAL, files.stacks)
+    process.on_preemption(signals.append)
+    os.register_at_fork(after_in_child=lambda: _leave_rank(channel))
+    atexit._clear()
+    channel.send(Started(os.getpid()))
+    try:
+        _train(launch, files, node_files, listener, channel, signals)
+        # Let the user's own files and loggers finish, as at the end of a script.
+        atexit._run_exitfuncs()
+        gc.collect()
+        report: Done | Failed = Done()
+    except BaseException as error:
+        report = _describe(error)
+    sys.stdout.flush()
+    channel.send(report)
+    # The daemon ends all ranks together. One that left early would break the others' collectives,
+    # and their errors would bury its own.
+    while True:
+        threading.Event().wait()
+
+
+def _train(
+    launch: Launch,
+    files: RankFiles,
+    node_files: list[RankFiles],
+    listener: socket.socket,
+    channel: Channel,
+    signals: list[signal.Signals],
+) -> None:
+    config = launch.config
+    device = set_up_process(config, int(os.environ["LOCAL_RANK"]))
+    group = join_group(listener, device, max(config.settings.recovery.deadlines.values()))
+    saved = open_saved(launch.resume, node_files)
+    job, notes = start_job(config, group, device, saved, launch.accept_changes)
+    control = Control(channel, job, Stager(job, files.buffers), signals, launch.paused)
+    group.exchange(None)
+    control.report(Ready(job.progress, notes))
+    try:
+        train(job, control, launch.detours)
+    except Exit:
+        return
+
+
+def _leave_rank(channel: Channel) -> None:
+    """A process that the user's code forks is no rank: it has to die when its pool says so."""
+    channel.close()
+    for number in process.PREEMPTION_SIGNALS:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _describe(error: BaseException) -> Failed:
+    if isinstance(error, UsageError):
+        return Failed("usage", str(error))
+    if isinstance(error, DamageError):
+        return Failed("damage", str(error))
+    if isinstance(error, TraindError):
+        return Failed("crash", str(error))
+    lost_peer = isinstance(error, dist.DistError) or "/gloo/" in str(error)
+    trace = user_traceback(error) or "".join(traceback.format_exception(error))
+    return Failed("peer" if lost_peer else "crash", summary(error), trace)

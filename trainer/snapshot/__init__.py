@@ -1,0 +1,1 @@
+"""Training state on its way into memory, on to storage, and back."""

@@ -1,0 +1,98 @@
+"""The layout of one rank's share of a snapshot, in memory that the daemon owns.
+
+A header points to a JSON index, which follows the tensors and describes them.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import struct
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from traind.trainer.snapshot.codec import dtype_name, dtype_named
+
+_HEADER = struct.Struct("<QQ")
+_SMALL_ALIGNMENT = 64
+_PAGE_ALIGNED_FROM = 1 << 16
+_MADV_POPULATE_WRITE = 23
+
+
+@dataclass(frozen=True)
+class Placed:
+    dtype: str
+    shape: list[int]
+    start: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Index:
+    rank: int
+    state: dict[str, Any]
+    tensors: dict[str, Placed]
+    must_be_finite: list[str]
+    progress: dict[str, Any]
+
+
+def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
+    """Each tensor's place, and the end of the last."""
+    placed, end = {}, _HEADER.size
+    for name, tensor in tensors.items():
+        alignment = mmap.PAGESIZE if tensor.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
+        start = -(-end // alignment) * alignment
+        placed[name] = Placed(dtype_name(tensor.dtype), list(tensor.shape), start, tensor.nbytes)
+        end = start + tensor.nbytes
+    return placed, end
+
+
+class Buffer:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def map(self, size: int) -> bool:
+        """Make at least `size` bytes addressable. Returns whether the mapping had to grow."""
+        if size <= len(self._bytes):
+            return False
+        if os.fstat(self._descriptor).st_size < size:
+            os.ftruncate(self._descriptor, size)
+        mapping = mmap.mmap(self._descriptor, size)
+        mapping.madvise(mmap.MADV_DONTFORK)  # loader workers have no business here
+        self._bytes = torch.frombuffer(mapping, dtype=torch.uint8)
+        return True
+
+    def fault_in(self, size: int) -> None:
+        """Have the kernel find the pages now, in the background. The contents do not change."""
+
+        def populate(memory: torch.Tensor) -> None:
+            # Through ctypes, which releases the GIL. Kernels before 5.14 refuse, which only
+            # makes the first snapshot slower.
+            address, length = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
+            ctypes.CDLL(None).madvise(address, length, _MADV_POPULATE_WRITE)
+
+        if self.map(size):
+            threading.Thread(target=populate, args=(self._bytes,), daemon=True).start()
+
+    def raw(self, place: Placed) -> torch.Tensor:
+        return self._bytes[place.start : place.start + place.bytes]
+
+    def tensor(self, place: Placed) -> torch.Tensor:
+        """A view of the buffer, and no copy."""
+        return self.raw(place).view(dtype_named(place.dtype)).view(place.shape)
+
+    def write_index(self, index: Index, start: int) -> None:
+        text = json.dumps(index, default=vars).encode()
+        os.pwrite(self._descriptor, text, start)
+        os.pwrite(self._descriptor, _HEADER.pack(start, len(text)), 0)
+
+    def read_index(self) -> Index:
+        start, length = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, 0))
+        members = json.loads(os.pread(self._descriptor, length, start))
+        tensors = {name: Placed(**place) for name, place in members.pop("tensors").items()}
+        self.map(start)
+        return Index(tensors=tensors, **members)

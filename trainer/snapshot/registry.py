@@ -1,0 +1,105 @@
+"""The objects whose state a snapshot holds, and which rank saves which tensor."""
+
+import heapq
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from traind.trainer.snapshot import codec
+
+Kind = Literal["weight", "replicated", "buffer", "private"]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One rank's view of the state. The tensors are the live ones."""
+
+    state: dict[str, Any]
+    tensors: dict[str, torch.Tensor]
+    """The tensors that this rank has to save."""
+    weights: frozenset[str]
+
+
+class Registry:
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._components: dict[str, Any] = {}
+        self._replicated: set[str] = set()
+
+    def add(self, name: str, component: Any, *, replicated: bool = False) -> None:
+        """Register `component`, if it has state.
+
+        Parameters, and all tensors of a `replicated` component, are alike on every rank and are
+        saved once. Buffers are saved by rank 0. Whatever else there is, each rank saves for itself.
+        """
+        if hasattr(component, "state_dict") and hasattr(component, "load_state_dict"):
+            self._components[name] = component
+            if replicated:
+                self._replicated.add(name)
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._components)
+
+    def order(self, name: str) -> int:
+        """Components load in the order in which they were added."""
+        return [*self._components, name].index(name)
+
+    def load(self, name: str, state: Any) -> None:
+        component = self._components[name]
+        if isinstance(component, nn.Module):
+            state = OrderedDict(state)
+            # Without the versions, modules take the state for an old one and convert it.
+            vars(state)["_metadata"] = getattr(component.state_dict(), "_metadata", None)
+        component.load_state_dict(state)
+
+    def capture(self, rank: int, ranks: int) -> Capture:
+        kinds: dict[object, Kind] = {_identity(buffer): "buffer" for buffer in self._root.buffers()}
+        kinds.update({_identity(weight): "weight" for weight in self._root.parameters()})
+        names: dict[object, str] = {}
+        found: dict[str, tuple[torch.Tensor, Kind]] = {}
+
+        def store(path: codec.TreePath, tensor: torch.Tensor) -> str:
+            identity = _identity(tensor)
+            if tensor.numel() and identity in names:  # tied
+                return names[identity]
+            kind = kinds.get(identity) if tensor.numel() else None
+            kind = kind or ("replicated" if path[0] in self._replicated else "private")
+            name = f"{path[0]}/{'.'.join(path[1:])}"
+            name += f"@{rank}" if kind == "private" and rank else ""
+            while name in found:
+                name += "_"
+            names[identity], found[name] = name, (tensor.detach(), kind)
+            return name
+
+        state = {
+            name: codec.encode(component.state_dict(), (name,), store)
+            for name, component in self._components.items()
+        }
+        shared = {n: t.nbytes for n, (t, kind) in found.items() if kind in ("weight", "replicated")}
+        owners = balance(shared, ranks)
+        own = {
+            name: tensor
+            for name, (tensor, kind) in found.items()
+            if kind == "private" or owners.get(name, 0) == rank
+        }
+        return Capture(state, own, frozenset(name for name in own if found[name][1] == "weight"))
+
+
+def balance(sizes: dict[str, int], ranks: int) -> dict[str, int]:
+    """An owner for each tensor: the largest first, each to the rank with the fewest bytes."""
+    loads = [(0, rank) for rank in range(ranks)]
+    owners = {}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        load, owners[name] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], owners[name]))
+    return owners
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -1,0 +1,131 @@
+"""Writes one rank's buffer as a torchsnapshot snapshot. Only this module imports torchsnapshot."""
+
+import asyncio
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import quote
+
+from traind.core.documents import checksum
+from traind.core.manifest import Piece, Shard, StoredFile, StoredTensor
+from traind.core.store import Bytes, Store
+from traind.trainer.snapshot.buffer import Buffer, Index, Placed
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
+    from torchsnapshot import Snapshot, StateDict
+    from torchsnapshot.io_types import ReadIO, StoragePlugin, WriteIO
+    from torchsnapshot.manifest import TensorEntry
+
+_KNOBS = {
+    # Tensors below this size are copied into shared files, which saves a sync for each.
+    "TORCHSNAPSHOT_SLAB_SIZE_THRESHOLD_BYTES_OVERRIDE": str(1 << 20),
+    "TORCHSNAPSHOT_MAX_CHUNK_SIZE_BYTES_OVERRIDE": str(1 << 62),
+    # It would count views of our buffer against the free memory.
+    "TORCHSNAPSHOT_PER_RANK_MEMORY_BUDGET_BYTES": str(1 << 30),
+}
+_NATIVE_TYPES = frozenset(
+    [
+        "float64",
+        "float32",
+        "float16",
+        "bfloat16",
+        "int64",
+        "int32",
+        "int16",
+        "int8",
+        "uint8",
+        "bool",
+    ]
+)
+_MAX_NAME = 200
+_THREADS = 4
+
+
+def write_shard(store: Store, folder: str, buffer: Buffer, index: Index) -> Shard:
+    """Every file is durable on return."""
+    os.environ.update(_KNOBS)
+    app_state: dict[str, Any] = {}
+    paths = {}
+    for name, place in index.tensors.items():
+        if place.bytes:
+            component, key = map(_file_name, name.split("/", 1))
+            view = buffer.tensor(place) if _is_native(place) else buffer.raw(place)
+            app_state.setdefault(component, StateDict())[key] = view
+            paths[name] = f"0/{component}/{key}"
+    with ThreadPoolExecutor(_THREADS) as threads:
+        plugin = _Plugin(store, folder, threads)
+        snapshot = Snapshot.take(
+            f"traind://{folder}", app_state, storage_options={"plugin": plugin}
+        )
+
+    tensors = {}
+    for name, place in index.tensors.items():
+        pieces = []
+        if name in paths:
+            entry = snapshot.metadata.manifest[paths[name]]
+            assert isinstance(entry, TensorEntry)
+            pieces = [_piece(f"{folder}/{entry.location}", entry.byte_range, plugin, buffer, place)]
+        tensors[name] = StoredTensor(dtype=place.dtype, shape=place.shape, pieces=pieces)
+    return Shard(rank=index.rank, state=index.state, tensors=tensors, files=plugin.files)
+
+
+def _piece(
+    key: str, byte_range: list[int] | None, plugin: "_Plugin", buffer: Buffer, place: Placed
+) -> Piece:
+    return Piece(
+        offset=[0] * len(place.shape),
+        shape=place.shape,
+        file=key,
+        start=byte_range[0] if byte_range else 0,
+        bytes=place.bytes,
+        checksum=checksum(buffer.raw(place).numpy().data)
+        if byte_range
+        else plugin.files[key].checksum,
+    )
+
+
+def _is_native(place: Placed) -> bool:
+    """torchsnapshot pickles other types, and drops the last element of an odd count of bfloat16."""
+    return place.dtype in _NATIVE_TYPES and not (place.dtype == "bfloat16" and place.bytes % 4)
+
+
+def _file_name(name: str) -> str:
+    """`name` if it is harmless as a file's name, else what is harmless of it and a hash."""
+    raw = name.encode(errors="backslashreplace")
+    escaped = quote(raw, safe="@").replace("%", "=")
+    if escaped == name and len(name) <= _MAX_NAME and name[:1] not in ("", "."):
+        return name
+    return f"{escaped[:_MAX_NAME].lstrip('.')}={checksum(raw)}"
+
+
+class _Plugin(StoragePlugin):
+    """Sends torchsnapshot's writes to our store, which syncs them, and notes their checksums."""
+
+    def __init__(self, store: Store, folder: str, threads: ThreadPoolExecutor) -> None:
+        self._store, self._folder, self._threads = store, folder, threads
+        self.files: dict[str, StoredFile] = {}
+
+    async def write(self, write_io: WriteIO) -> None:
+        key = f"{self._folder}/{write_io.path}"
+        await asyncio.wrap_future(self._threads.submit(self._put, key, write_io.buf))
+
+    def _put(self, key: str, data: Bytes) -> None:
+        self._store.put(key, data)
+        self.files[key] = StoredFile(bytes=memoryview(data).nbytes, checksum=checksum(data))
+
+    async def read(self, read_io: ReadIO) -> None:
+        raise OSError("this plugin only writes; open the shard's folder to read it")
+
+    async def delete(self, path: str) -> None:
+        self._store.delete(f"{self._folder}/{path}")
+
+    async def close(self) -> None:
+        pass
+
+
+def open_plugin(_path: str, options: dict[str, Any]) -> StoragePlugin:
+    """torchsnapshot finds this through the `storage_plugins` entry point."""
+    plugin: StoragePlugin = options["plugin"]
+    return plugin

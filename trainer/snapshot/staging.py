@@ -1,0 +1,56 @@
+"""Copies a rank's share of the state into a buffer. This is all that training waits for."""
+
+from collections.abc import Sequence
+
+import torch
+
+from traind.trainer.job import Job
+from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
+from traind.trainer.snapshot.registry import Capture
+
+
+class Stager:
+    def __init__(self, job: Job, descriptors: Sequence[int]) -> None:
+        self._job = job
+        self._buffers = [Buffer(descriptor) for descriptor in descriptors]
+        self._size = 0
+        self._rehearsed = False
+        # Some models start with infinite weights on purpose, to forbid a transition, say.
+        self._finite_at_start = {
+            weight.data_ptr() for weight in job.task.parameters() if all_finite(weight.detach())
+        }
+
+    def rehearse_once(self, slot: int | None) -> None:
+        """Encode the state after the first step, so that what cannot be saved fails now."""
+        if not self._rehearsed:
+            self._rehearsed = True
+            self._size = lay_out(self._capture().tensors)[1]
+            if slot is not None:
+                self.prepare(slot)
+
+    def prepare(self, slot: int) -> None:
+        self._buffers[slot].fault_in(self._size)
+
+    def stage(self, slot: int) -> int:
+        """Returns the size in bytes."""
+        capture, buffer = self._capture(), self._buffers[slot]
+        placed, self._size = lay_out(capture.tensors)
+        buffer.map(self._size)
+        for name, tensor in capture.tensors.items():
+            buffer.tensor(placed[name]).copy_(tensor)
+        finite = [
+            n for n in capture.weights if capture.tensors[n].data_ptr() in self._finite_at_start
+        ]
+        index = Index(self._job.group.rank, capture.state, placed, finite, vars(self._job.progress))
+        buffer.write_index(index, self._size)
+        return self._size
+
+    def _capture(self) -> Capture:
+        return self._job.registry.capture(self._job.group.rank, self._job.group.size)
+
+
+def all_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        return True
+    # The sum is one quick pass, but may overflow.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
