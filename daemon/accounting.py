@@ -1,0 +1,67 @@
+"""Where a run's time goes, and how fast it is going."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Literal, get_args
+
+Activity = Literal["useful", "blocked", "replayed", "recovering", "paused", "starting"]
+
+_WINDOW_SECONDS = 30.0
+_WINDOW_SPACING_SECONDS = 0.1
+
+
+class Goodput:
+    """Gives every second of the daemon's life to one activity."""
+
+    def __init__(self, earlier: Mapping[str, float], clock: Callable[[], float] = time.monotonic):
+        self._seconds = {name: earlier.get(name, 0.0) for name in get_args(Activity)}
+        self._clock = clock
+        self._since = clock()
+        self.activity: Activity = "starting"
+
+    def spend(self, activity: Activity, at_most: float | None = None) -> None:
+        """Give the time since the last call to `activity`, or only `at_most` of it."""
+        elapsed = self._clock() - self._since
+        spent = elapsed if at_most is None else min(elapsed, at_most)
+        self._seconds[activity] += spent
+        self._since += spent
+
+    def switch(self, activity: Activity) -> None:
+        self.spend(self.activity)
+        self.activity = activity
+
+    def totals(self) -> dict[str, float]:
+        ongoing = self._seconds[self.activity] + self._clock() - self._since
+        return {**self._seconds, self.activity: ongoing}
+
+
+class Throughput:
+    """Rates over the last half minute of training."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._marks: deque[tuple[float, int, int]] = deque()
+        self._steps = self._samples = 0
+
+    def restart(self) -> None:
+        self._marks = deque([(self._clock(), self._steps, self._samples)])
+
+    def stepped(self, samples: int) -> None:
+        now, marks = self._clock(), self._marks
+        self._steps += 1
+        self._samples += samples
+        if len(marks) > 1 and marks[-1][0] - marks[-2][0] < _WINDOW_SPACING_SECONDS:
+            marks.pop()
+        marks.append((now, self._steps, self._samples))
+        while len(marks) > 2 and now - marks[0][0] > _WINDOW_SECONDS:
+            marks.popleft()
+
+    def rates(self) -> tuple[float, float] | None:
+        """Steps and samples a second."""
+        if len(self._marks) < 2:
+            return None
+        seconds, steps, samples = (
+            b - a for a, b in zip(self._marks[0], self._marks[-1], strict=True)
+        )
+        return (steps / seconds, samples / seconds) if seconds > 0 else None

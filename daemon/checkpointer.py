@@ -1,0 +1,187 @@
+"""Makes snapshots into checkpoints, one at a time: write, commit, report, prune."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+
+from traind.core import retention
+from traind.core.catalog import Checkpoint, checkpoint_id, read_manifest
+from traind.core.config.changes import config_changes
+from traind.core.errors import DamageError, TraindError
+from traind.core.manifest import Manifest, Reason, merge_shards, verify_sizes
+from traind.core.messages import Staged, StartWriter, Write, WriteFailed, Written
+from traind.daemon.forker import Forker
+from traind.daemon.journal import FencedError, now
+from traind.daemon.link import ChildDied, ReplyLink
+from traind.daemon.rollback import rollback_reach
+from traind.daemon.run import Run
+from traind.daemon.slots import Slots
+
+log = logging.getLogger("traind")
+
+_QUICK_RETRY_SECONDS = (0.1, 0.5)
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 60.0
+
+Saving = asyncio.Task[Checkpoint]
+
+
+class SaveError(TraindError):
+    pass
+
+
+class PoisonedError(SaveError):
+    pass
+
+
+class Checkpointer:
+    def __init__(
+        self, run: Run, slots: Slots, buffers: Sequence[Sequence[int]], forker: Forker
+    ) -> None:
+        self._run, self._records, self._slots, self._forker = run, run.records, slots, forker
+        self._descriptors = [descriptor for rank in buffers for descriptor in rank]
+        self._writer: ReplyLink | None = None
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._serial = 0
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self.retry_at: float | None = None
+        """After a failed write: when to try again with a new snapshot."""
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
+    def save(self, staged: Staged, reason: Reason) -> Saving:
+        """The slot stays pinned until the task ends, which bounds the queue by the slots."""
+        self._slots.pin(staged.slot)
+        task = asyncio.create_task(self._save(staged, reason))
+        self._track(task)
+        return task
+
+    async def settle(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _track(self, task: asyncio.Task[object]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        # Failures are reported where they happen, whether or not a command waits for this task.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def _save(self, staged: Staged, reason: Reason) -> Checkpoint:
+        try:
+            async with self._turn:
+                checkpoint = await self._existing(staged) or await self._persist(staged, reason)
+        except SaveError as error:
+            message = f"the checkpoint of step {staged.progress.step} failed: {error}"
+            poisoned = isinstance(error, PoisonedError)
+            self._run.note_failure("divergence" if poisoned else "checkpoint", message)
+            self.retry_at = None if poisoned else time.monotonic() + self._retry_seconds
+            self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+            raise type(error)(message) from None
+        except FencedError as error:
+            self._run.abort(error)
+            raise
+        finally:
+            self._slots.unpin(staged.slot)
+            self._run.wake()
+        self.retry_at, self._retry_seconds = None, _FIRST_RETRY_SECONDS
+        self._run.clear_failure("checkpoint")
+        return checkpoint
+
+    async def _existing(self, staged: Staged) -> Checkpoint | None:
+        """The newest checkpoint, if it has this very state, as it does when a run is paused."""
+        newest, store = self._records.catalog.newest, self._records.store
+        if (
+            newest is None
+            or newest.progress.mark != staged.progress.mark
+            or newest.origin.facts != staged.origin.facts
+            or config_changes(newest.origin.config, staged.origin.config)
+        ):
+            return None
+        try:
+            await self._records.in_thread(
+                lambda: verify_sizes(store, read_manifest(store, newest.id))
+            )
+        except (DamageError, OSError):
+            return None
+        return newest
+
+    async def _persist(self, staged: Staged, reason: Reason) -> Checkpoint:
+        delays = list(_QUICK_RETRY_SECONDS)
+        while True:
+            try:
+                checkpoint = await self._write_and_commit(staged, reason)
+                break
+            except (SaveError, ChildDied, OSError) as error:
+                with contextlib.suppress(OSError):  # on a full disk, the remains are in the way
+                    await self._records.in_thread(self._discard_remains)
+                if isinstance(error, PoisonedError):
+                    raise
+                if not delays:
+                    raise SaveError(str(error)) from None
+                log.warning("writing step %d again: %s", staged.progress.step, error)
+                await asyncio.sleep(delays.pop(0))
+        log.info("checkpoint %s at step %d (%s)", checkpoint.id, staged.progress.step, reason)
+        try:
+            await self._records.in_thread(self._prune)
+        except OSError as error:
+            self._run.note_failure("storage", f"cannot remove old checkpoints: {error}")
+        return checkpoint
+
+    async def _write_and_commit(self, staged: Staged, reason: Reason) -> Checkpoint:
+        records = self._records
+        await records.flush()  # no checkpoint may be ahead of the journal or the history
+        self._serial += 1
+        identifier = checkpoint_id(records.generation, self._serial)
+        writer = await self._live_writer()
+        writer.send(Write(identifier, staged.slot))
+        written = await writer.reply()
+        if isinstance(written, WriteFailed):
+            raise (PoisonedError if written.poisoned else SaveError)(written.cause)
+        assert isinstance(written, Written)
+        goodput = self._run.goodput.totals()
+
+        def commit() -> Checkpoint:
+            parent = records.catalog.newest
+            manifest = Manifest(
+                id=identifier,
+                run_id=records.run_id,
+                generation=records.generation,
+                parent=parent.id if parent else None,
+                created=now(),
+                reason=reason,
+                progress=staged.progress,
+                origin=staged.origin,
+                goodput=goodput,
+                **merge_shards(written.shards),
+            )
+            records.journal.flush()  # the fence
+            return records.catalog.commit(manifest)
+
+        return await records.in_thread(commit)
+
+    async def _live_writer(self) -> ReplyLink:
+        if self._writer is None or self._writer.closed.done():
+            self._writer = writer = ReplyLink("the writer")
+            try:
+                request = StartWriter(self._records.store.location())
+                await self._forker.fork(request, [writer.child_descriptor, *self._descriptors])
+            finally:
+                writer.handed_over()
+        return self._writer
+
+    def _discard_remains(self) -> None:
+        self._records.journal.flush()  # the fence
+        self._records.store.discard_partial()
+        self._records.catalog.sweep()
+
+    def _prune(self) -> None:
+        catalog, settings = self._records.catalog, self._run.config.settings
+        progress = [checkpoint.progress for checkpoint in catalog.checkpoints]
+        reach = rollback_reach(settings.recovery)
+        kept = retention.kept(progress, settings.checkpoint.keep_last, reach)
+        catalog.forget([c.id for index, c in enumerate(catalog.checkpoints) if index not in kept])
+        catalog.sweep()

@@ -1,0 +1,104 @@
+"""The daemon's side of the fork server, from which all its other children come."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from traind.core import process
+from traind.core.channel import Channel
+from traind.core.messages import Forked, Launch, StartWriter
+from traind.daemon.link import ChildDied, ReplyLink
+
+output_log = logging.getLogger("traind.output")
+
+_LONGEST_LINE = 1 << 16
+_EXIT_SECONDS = 5.0
+
+
+class Forker:
+    def __init__(self) -> None:
+        self._server: subprocess.Popen[bytes] | None = None
+        self._link: ReplyLink | None = None
+        self._is_warm = False
+        self._lock = asyncio.Lock()
+        # Children print through the daemon, so that a closed terminal cannot break their drain.
+        self._output, self._output_end = os.pipe()
+        self._partial_line = b""
+        os.set_blocking(self._output, False)
+        asyncio.get_running_loop().add_reader(self._output, self.relay_output)
+
+    async def warm(self) -> ReplyLink:
+        """Start the server unless it runs, and wait until it has imported torch."""
+        async with self._lock:
+            return await self._warm()
+
+    async def fork(self, request: Launch | StartWriter, descriptors: Sequence[int]) -> int:
+        """Returns the child's pid, which is also that of its process group."""
+        async with self._lock:
+            link = await self._warm()
+            try:
+                with contextlib.closing(Channel(os.dup(link.socket.fileno()))) as channel:
+                    channel.send(request, descriptors)
+            except ConnectionError:
+                link.close()
+            forked = await link.reply()
+            assert isinstance(forked, Forked)
+            return forked.pid
+
+    async def close(self) -> None:
+        """End every descendant."""
+        if self._link and self._server:
+            self._link.close()
+            if self._is_warm:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(self._server.wait, _EXIT_SECONDS)
+            self._server.kill()
+            self._server.wait()
+        self.relay_output()
+        if self._partial_line:
+            output_log.info("%s", self._partial_line.decode(errors="replace"))
+
+    def relay_output(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            *lines, rest = (self._partial_line + os.read(self._output, 1 << 20)).split(b"\n")
+            if len(rest) > _LONGEST_LINE:
+                lines, rest = [*lines, rest], b""
+            self._partial_line = rest
+            for line in lines:
+                # Of a line that a progress bar has redrawn, only the last state counts.
+                output_log.info("%s", line.rstrip().rpartition(b"\r")[2].decode(errors="replace"))
+
+    async def _warm(self) -> ReplyLink:
+        if self._link is None or self._link.closed.done():
+            self._link = self._start()
+        if not self._is_warm:
+            try:
+                await self._link.reply()
+            except ChildDied:
+                raise ChildDied("the fork server died while it imported torch") from None
+            self._is_warm = True
+        return self._link
+
+    def _start(self) -> ReplyLink:
+        if self._server:
+            self._server.kill()
+            self._server.wait()
+        link, self._is_warm = ReplyLink("the fork server"), False
+        hash_seed = os.environ.get("PYTHONHASHSEED", "")
+        arguments = [str(link.child_descriptor), str(os.getpid())]
+        with process.preemption_blocked():
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "traind.trainer.forkserver", *arguments],
+                env={**os.environ, "PYTHONHASHSEED": hash_seed if hash_seed.isdecimal() else "0"},
+                stdin=subprocess.DEVNULL,
+                stdout=self._output_end,
+                stderr=self._output_end,
+                pass_fds=[link.child_descriptor],
+                process_group=0,
+            )
+        link.handed_over()
+        return link

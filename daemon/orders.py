@@ -1,0 +1,47 @@
+"""Orders to the ranks that have no answer yet. They outlive the ranks that first got them."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from traind.core.manifest import Reason
+from traind.core.messages import Action, Order
+from traind.daemon.checkpointer import Saving
+
+
+@dataclass(frozen=True)
+class Answer:
+    step: int
+    saving: Saving | None = None
+
+
+class Orders:
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._open: dict[int, tuple[Order, asyncio.Future[Answer]]] = {}
+        self._send: Callable[[Order], None] | None = None
+
+    @property
+    def open(self) -> list[Order]:
+        return [order for order, _ in self._open.values()]
+
+    def issue(self, action: Action, reason: Reason | None = None) -> asyncio.Future[Answer]:
+        order = Order(next(self._ids), action, reason)
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._open[order.id] = order, answer
+        if self._send:
+            self._send(order)
+        return answer
+
+    def connect(self, send: Callable[[Order], None] | None) -> None:
+        self._send = send
+        if send:
+            for order in self.open:
+                send(order)
+
+    def answer(self, identifiers: Iterable[int], answer: Answer) -> None:
+        for identifier in identifiers:
+            _, future = self._open.pop(identifier)
+            if not future.done():
+                future.set_result(answer)

@@ -1,0 +1,80 @@
+"""When to restart, when to call it a hang, and when to take a snapshot. No I/O and no clock."""
+
+from collections.abc import Mapping
+
+from traind.core.manifest import Reason
+
+_FIRST_BACKOFF_SECONDS, _LAST_BACKOFF_SECONDS = 0.25, 30.0
+_SNAPSHOT_SHARE = 0.01
+_MIN_SNAPSHOT_SECONDS = 0.2
+_DRAIN_SILENCE_SECONDS = 15.0
+
+
+class Restarts:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._furthest_failure = -1
+        self.without_progress = 0
+
+    def delay(self, step: int) -> float | None:
+        """The ranks failed after `step`. Seconds to wait before a restart, or `None` to give up."""
+        if step > self._furthest_failure:
+            self._furthest_failure, self.without_progress = step, 0
+        if self.without_progress >= self._limit:
+            return None
+        self.without_progress += 1
+        if self.without_progress == 1:
+            return 0.0
+        doublings = min(self.without_progress - 2, 16)
+        return min(_FIRST_BACKOFF_SECONDS * (1 << doublings), _LAST_BACKOFF_SECONDS)
+
+
+class Watchdog:
+    """Counts the ranks' silence in ticks, so that a daemon frozen along with them sees no hang."""
+
+    def __init__(self, deadlines: Mapping[str, float], longest_tick: float) -> None:
+        self._deadlines, self._longest_tick = deadlines, longest_tick
+        self.phase = "start-up"
+        self.silence = 0.0
+        self._longest_silence = 0.0
+
+    def heard(self, phase: str | None = None) -> None:
+        if self.phase != "start-up":
+            self._longest_silence = max(self._longest_silence, self.silence)
+        self.phase, self.silence = phase or self.phase, 0.0
+
+    def tick(self, seconds: float) -> None:
+        self.silence += min(seconds, self._longest_tick)
+
+    def is_hung(self, preempted: bool) -> bool:
+        """A preempted run has no time to wait out the whole deadline."""
+        deadline = self._deadlines[self.phase]
+        if preempted:
+            deadline = min(deadline, max(_DRAIN_SILENCE_SECONDS, 2 * self._longest_silence))
+        return self.silence > deadline
+
+
+class SnapshotClock:
+    """Asks for checkpoints by the clock, and for snapshots in memory as often as 1% allows."""
+
+    def __init__(self, checkpoint_seconds: float | None, now: float) -> None:
+        self._checkpoint_seconds = checkpoint_seconds
+        self._last_checkpoint = now
+        self._next_snapshot = now
+        self._unstaged = self._unsaved = False
+
+    def advanced(self) -> None:
+        self._unstaged = self._unsaved = True
+
+    def staged(self, now: float, cost: float, reason: Reason | None) -> None:
+        self._next_snapshot = now + max(_MIN_SNAPSHOT_SECONDS, cost / _SNAPSHOT_SHARE)
+        self._unstaged = False
+        if reason is not None:
+            self._last_checkpoint, self._unsaved = now, False
+
+    def checkpoint_is_due(self, now: float) -> bool:
+        interval = self._checkpoint_seconds
+        return self._unsaved and interval is not None and now >= self._last_checkpoint + interval
+
+    def snapshot_is_due(self, now: float) -> bool:
+        return self._unstaged and now >= self._next_snapshot

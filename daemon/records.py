@@ -1,0 +1,149 @@
+"""All that the store says about a run: its journal, its checkpoints and its history."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from traind.core.catalog import Catalog, commit_order
+from traind.core.errors import TraindError, UsageError
+from traind.core.rundir import RunDirectory, StoreLink
+from traind.core.store import Store, open_store
+from traind.daemon import journal
+from traind.daemon.history import History
+from traind.daemon.journal import End, Event, Journal, Start
+
+log = logging.getLogger("traind")
+T = TypeVar("T")
+
+
+class Records:
+    """Nothing is written until the first `record`, so a start that fails changes nothing."""
+
+    def __init__(self, directory: RunDirectory, store: Store, cache_file: Path | None) -> None:
+        self.directory, self.store = directory, store
+        self.journal = Journal(store)
+        abandoned = [id for rollback in self.journal.rollbacks for id in rollback.abandoned]
+        self.catalog = Catalog(store, abandoned)
+
+        entries, checkpoints = self.journal.entries, self.catalog.checkpoints
+        self.is_empty = not (entries or checkpoints or self.catalog.damaged)
+        link = directory.store_link()
+        known = [*(e.run_id for e in entries), *(c.run_id for c in checkpoints)]
+        self.run_id = known[0] if known else link.run_id if link else uuid.uuid4().hex
+        identifiers = [*abandoned, *self.catalog.damaged, *(entry.id for entry in checkpoints)]
+        generations = [*(e.generation for e in entries), *(commit_order(i)[0] for i in identifiers)]
+        self.generation = max(generations, default=0) + 1
+        self.history = History(store, self.run_id, cache_file)
+        self.is_claimed = False
+        self._is_tidy = False
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+
+    @property
+    def last_end(self) -> End | None:
+        """How the last daemon ended, unless it was killed."""
+        event = self.journal.entries[-1].event if self.journal.entries else None
+        return event if isinstance(event, End) else None
+
+    @property
+    def goodput(self) -> dict[str, float]:
+        """The latest totals that an earlier daemon left."""
+        ends = [e.event.goodput for e in self.journal.entries if isinstance(e.event, End)]
+        totals = [*ends, *(checkpoint.goodput for checkpoint in self.catalog.checkpoints)]
+        return max(totals, key=lambda seconds: sum(seconds.values()), default={})
+
+    def claim(self) -> None:
+        if not self.is_claimed:
+            self.is_claimed = True
+            self.journal.append(self.run_id, self.generation, Start())
+
+    def record(self, event: Event) -> None:
+        """It holds at once. It is durable after the next `flush`."""
+        self.claim()
+        self.journal.append(self.run_id, self.generation, event)
+
+    async def flush(self) -> None:
+        self.claim()
+        self.history.seal()
+        await self.in_thread(self._flush)
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """All changes to the store, except the writer's, are made in one thread and in order."""
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    def _flush(self) -> None:
+        self.journal.flush()
+        if not self._is_tidy:
+            self.directory.link_store(StoreLink(self.run_id, self.store.location()))
+            self.store.discard_partial()
+            self.catalog.sweep()
+            self._is_tidy = True
+        self.history.flush()
+
+
+def read_records(path: Path) -> Records:
+    """For looking at a run. A daemon may be running there, so its cache is left alone."""
+    directory = RunDirectory(path)
+    link = directory.store_link()
+    if not path.is_dir():
+        raise UsageError(f"{path} is not a run directory")
+    records = _open(directory, link.store if link else directory.default_store, None)
+    if records.is_empty:
+        inside = sorted(str(found.parent) for found in path.glob("runs/*/run.json"))
+        hint = f"; did you mean {inside[0]}?" if inside else ""
+        where = f"its store {link.store} is missing or empty" if link else "it holds no run"
+        raise UsageError(f"{path}: {where}{hint}")
+    return records
+
+
+def open_records(directory: RunDirectory, location: str | None) -> Records:
+    """For the daemon that holds the directory's lock."""
+    location = location or directory.default_store
+    link = directory.store_link()
+    records = _open(directory, location, directory.history_cache)
+    if link is None:
+        return records
+    if records.run_id != link.run_id:
+        raise UsageError(
+            f"checkpoint.store: {location} holds another run than {directory.path} does. "
+            "Give each run a store and a run_dir of its own."
+        )
+    if link.store != location and _carry_over(open_store(link.store), records.store):
+        records = _open(directory, location, directory.history_cache)
+    if records.is_empty:
+        raise TraindError(
+            f"the run in {directory.path} kept its checkpoints in {link.store}, which is missing "
+            f"or empty. Bring it back to resume, or delete {directory.path} to start again."
+        )
+    return records
+
+
+def _open(directory: RunDirectory, location: str, cache_file: Path | None) -> Records:
+    try:
+        return Records(directory, open_store(location), cache_file)
+    except OSError as error:
+        raise TraindError(f"cannot read the store {location}: {error}") from None
+
+
+def _carry_over(old: Store, new: Store) -> bool:
+    """Copy a run to the store that its config now names. It can be interrupted and repeated."""
+    try:
+        old_entries, new_entries = old.list(journal.FOLDER), new.list(journal.FOLDER)
+        if any(old.get(key) != new.get(key) for key in old_entries.keys() & new_entries.keys()):
+            raise UsageError(
+                f"checkpoint.store: the run has gone on separately in {old.location()} and in "
+                f"{new.location()}. To use the second, give it a run_dir of its own."
+            )
+        if len(old_entries) <= len(new_entries):
+            return False
+        log.info("copying the run from %s to %s", old.location(), new.location())
+        keys = [*old.list("checkpoints"), *old.list("history")]
+        # The journal goes last: once it is whole, so is the copy.
+        for key in [*sorted(keys, key=lambda key: key.endswith(".json")), *old_entries]:
+            new.put(key, old.get(key))
+    except OSError as error:
+        raise TraindError(f"cannot copy the run to {new.location()}: {error}") from None
+    return True

@@ -1,0 +1,144 @@
+"""What a run looks like from outside, whether or not a daemon is running it."""
+
+import math
+import socket
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PlainSerializer
+
+from traind.core.catalog import Checkpoint
+from traind.core.progress import Progress
+from traind.daemon.accounting import Goodput
+from traind.daemon.journal import Failure
+from traind.daemon.records import Records
+from traind.daemon.run import Run, State
+
+JsonFloat = float | Literal["NaN", "Infinity", "-Infinity"]
+
+
+def json_float(value: float) -> JsonFloat:
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+Number = Annotated[float, PlainSerializer(json_float, return_type=JsonFloat)]
+
+
+class CheckpointRecord(BaseModel):
+    id: str
+    step: int
+    epoch: int
+    location: str
+    bytes: int
+    reason: str
+    created: str
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "CheckpointRecord":
+        return CheckpointRecord(
+            step=checkpoint.progress.step,
+            epoch=checkpoint.progress.epoch,
+            **{name: getattr(checkpoint, name) for name in ("id", "location", "bytes", "reason")},
+            created=checkpoint.created,
+        )
+
+
+class Worker(BaseModel):
+    rank: int
+    host: str
+    pid: int
+
+
+class Rates(BaseModel):
+    steps_per_second: float
+    samples_per_second: float
+
+
+class TimeSpent(BaseModel):
+    """The seconds for which a daemon has run this run, by what they went into."""
+
+    useful_seconds: float
+    blocked_seconds: float = Field(description="Waiting for snapshots.")
+    replayed_seconds: float
+    recovering_seconds: float
+    paused_seconds: float
+    starting_seconds: float
+    wall_seconds: float
+    ratio: float = Field(description="Useful seconds over those that were not paused.")
+
+    @staticmethod
+    def of(totals: dict[str, float]) -> "TimeSpent":
+        wall = sum(totals.values())
+        active = wall - totals["paused"]
+        seconds = {f"{name}_seconds": value for name, value in totals.items()}
+        return TimeSpent(**seconds, wall_seconds=wall, ratio=totals["useful"] / (active or 1))
+
+
+class Status(BaseModel):
+    run_id: str
+    state: State
+    step: int
+    total_steps: int | None = Field(description="Null until the datasets have been built once.")
+    epoch: int
+    lr: dict[str, list[Number]]
+    metrics: dict[str, Number]
+    last_checkpoint: CheckpointRecord | None
+    restarts: int = Field(description="Restarts of the ranks by this daemon.")
+    skipped_batches: int
+    workers: list[Worker] = []
+    throughput: Rates | None = None
+    eta_seconds: float | None = None
+    goodput: TimeSpent
+    last_error: Failure | None
+
+
+def live_status(run: Run) -> Status:
+    totals = run.goodput.totals()
+    status = _status(run.records, run.state, run.progress, run.restarts, totals, run.last_error)
+    host = socket.gethostname()
+    status.workers = [
+        Worker(rank=rank, host=host, pid=pid) for rank, pid in sorted(run.workers.items())
+    ]
+    if run.state == "running" and (rates := run.throughput.rates()):
+        status.throughput = Rates(steps_per_second=rates[0], samples_per_second=rates[1])
+        status.eta_seconds = max(0, run.progress.total_steps - run.progress.step) / rates[0]
+    return status
+
+
+def stored_status(records: Records) -> Status:
+    """The run as the next daemon would find it. One whose daemon was killed counts as preempted."""
+    newest, end = records.catalog.newest, records.last_end
+    progress = newest.progress if newest else Progress()
+    state: State = end.state if end else "finished" if progress.finished else "preempted"
+    if state == "preempted" and records.journal.pause:
+        state = "paused"
+    totals = Goodput(records.goodput, clock=lambda: 0.0).totals()
+    return _status(
+        records, state, progress, end.restarts if end else 0, totals, end.error if end else None
+    )
+
+
+def _status(
+    records: Records,
+    state: State,
+    progress: Progress,
+    restarts: int,
+    totals: dict[str, float],
+    error: Failure | None,
+) -> Status:
+    newest = records.catalog.newest
+    return Status(
+        run_id=records.run_id,
+        state=state,
+        step=progress.step,
+        total_steps=progress.total_steps or None,
+        epoch=progress.epoch,
+        lr=progress.lr,
+        metrics=progress.metrics,
+        last_checkpoint=CheckpointRecord.of(newest) if newest else None,
+        restarts=restarts,
+        skipped_batches=progress.skipped_batches,
+        goodput=TimeSpent.of(totals),
+        last_error=error,
+    )
