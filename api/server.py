@@ -1,0 +1,123 @@
+"""Runs the daemon: the supervisor and the API on one event loop."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Generator
+
+import uvicorn
+
+from traind.api.guard import is_loopback
+from traind.api.routes import create_app
+from traind.core import process
+from traind.core.config.loading import Config
+from traind.core.errors import TraindError
+from traind.core.rundir import Address, RunDirectory
+from traind.daemon.commands import Commands
+from traind.daemon.node import Node
+from traind.daemon.records import open_records
+from traind.daemon.run import Run
+from traind.daemon.supervisor import Supervisor
+
+log = logging.getLogger("traind")
+
+DEFAULT_PORT = 8470
+_LAST_ANSWERS_SECONDS = 2
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield  # they are the supervisor's: the API has to answer all through the drain
+
+
+async def run_daemon(config: Config, accept_changes: bool, on_start: Callable[[Run], None]) -> int:
+    """Returns the exit code."""
+    directory = RunDirectory(config.run_dir)
+    with directory.locked(), _listen(config) as listener:
+        run = Run(config, open_records(directory, config.store), accept_changes)
+        node = Node(run)
+        supervisor, commands = Supervisor(run, node), Commands(run, node.orders)
+        host, port = listener.getsockname()[:2]
+        try:
+            token = directory.ensure_token()
+            directory.publish(Address(_url(host, port), os.getpid(), run.records.run_id))
+        except OSError as error:
+            raise TraindError(f"cannot write to the run directory: {error}") from None
+        settings = uvicorn.Config(
+            create_app(run, commands, token, is_loopback(host)),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_graceful_shutdown=_LAST_ANSWERS_SECONDS,
+        )
+        server = _Server(settings)
+        serving = asyncio.create_task(server.serve([listener]))
+        on_start(run)
+        log.info("run directory %s, API at %s", directory.path, _url(host, port))
+        _drain_on_signals(run, supervisor)
+        try:
+            return await supervisor.run()
+        finally:
+            for number in process.PREEMPTION_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            await commands.close()
+            server.should_exit = True
+            await serving
+
+
+def _drain_on_signals(run: Run, supervisor: Supervisor) -> None:
+    loop = asyncio.get_running_loop()
+    interrupted = False
+
+    def handle(received: signal.Signals) -> None:
+        nonlocal interrupted
+        if received == signal.SIGINT and interrupted:
+            supervisor.cut_short("a second Ctrl-C")
+        interrupted |= received == signal.SIGINT
+        hint = " (press it again to exit at once)" if received == signal.SIGINT else ""
+        run.preempt(f"Ctrl-C{hint}" if hint else received.name)
+
+    process.on_preemption(lambda received: loop.call_soon_threadsafe(handle, received))
+
+
+def _listen(config: Config) -> socket.socket:
+    api = config.settings.api
+    if api.port is None:
+        with contextlib.suppress(OSError, UnicodeError):
+            return _bind(api.host, DEFAULT_PORT)
+    try:
+        return _bind(api.host, api.port or 0)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None)
+        if number == errno.EADDRINUSE:
+            cause = f"port {api.port} is in use; choose another, or set api.port=0 for any free one"
+            raise config.source.error(("api", "port"), cause) from None
+        key = "port" if number == errno.EACCES else "host"
+        raise config.source.error(("api", key), f"cannot listen on {api.host}: {error}") from None
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    # With the protocol named, asyncio turns off Nagle's algorithm, which would add 40 ms a request.
+    listener = socket.socket(family, kind, protocol)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(1024)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _url(host: str, port: int) -> str:
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

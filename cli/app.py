@@ -1,0 +1,190 @@
+"""The commands and their options. Each imports what it needs, so the quick ones stay quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from traind import __version__
+from traind.core.errors import EXIT_FAILED, TraindError, UsageError
+
+app = typer.Typer(
+    help="Train a PyTorch model so that it can be interrupted at any moment and resume bit for bit."
+    "\n\nStart with `traind init demo`, then `traind run demo/run.yaml`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Replace values, as in optimizer.lr=1e-3."),
+]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A run directory, or a daemon's URL.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the API's answer as it is.")]
+Wait = Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for the effect.")]
+_WAIT_SECONDS = 600.0
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"traind {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(
+    directory: Annotated[Path, typer.Argument(metavar="DIR")],
+    text: Annotated[
+        list[Path] | None,
+        typer.Option(help="A text file, or a folder of them, to train on. May be repeated."),
+    ] = None,
+) -> None:
+    """Write a starter project: a small GPT that learns Python's standard library, or your text."""
+    from traind.cli.project import write_starter
+
+    write_starter(directory, text or [])
+
+
+@app.command()
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume although the training has changed.")
+    ] = False,
+) -> None:
+    """Start the run, or resume it: it is always the same command.
+
+    Exits with 0 when finished or stopped, 75 when preempted, 2 for a mistake in the config, and 1
+    when the run failed.
+    """
+    if sys.platform != "linux":
+        raise UsageError("training needs Linux; the other commands work here")
+    from traind.cli.running import run_config
+
+    run_config(config, overrides or [], accept_changes)
+
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Validate a config, build its objects, and print it resolved, without training."""
+    from traind.cli.project import check_config
+
+    check_config(config, overrides or [])
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors or .pt file.")],
+    checkpoint: Annotated[str, typer.Option(metavar="ID|latest")] = "latest",
+) -> None:
+    """Write a checkpoint's weights to one file that the bare model loads."""
+    from traind.cli.stored import export_checkpoint
+
+    export_checkpoint(run_dir, out, checkpoint)
+
+
+@app.command()
+def verify(run_dir: RunDir) -> None:
+    """Check every checkpoint against its checksums. Exits with 1 if one is damaged."""
+    from traind.cli.stored import verify_checkpoints
+
+    verify_checkpoints(run_dir)
+
+
+@app.command()
+def status(target: Target, as_json: AsJson = False) -> None:
+    """Show the run's state and progress."""
+    from traind.cli import remote
+
+    remote.show_status(target, as_json)
+
+
+@app.command()
+def lr(target: Target, as_json: AsJson = False) -> None:
+    """Show the learning rates that the next step will use."""
+    from traind.cli import remote
+
+    remote.show_lr(target, as_json)
+
+
+@app.command()
+def metrics(
+    target: Target,
+    name: Annotated[str | None, typer.Option(help="Show this metric's whole history.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the latest value of each metric."""
+    from traind.cli import remote
+
+    remote.show_metrics(target, name, as_json)
+
+
+@app.command()
+def checkpoints(target: Target, as_json: AsJson = False) -> None:
+    """List the checkpoints, newest first."""
+    from traind.cli import remote
+
+    remote.show_checkpoints(target, as_json)
+
+
+@app.command()
+def pause(
+    target: Target,
+    release: Annotated[bool, typer.Option("--release", help="Also free the device.")] = False,
+    wait: Wait = _WAIT_SECONDS,
+    as_json: AsJson = False,
+) -> None:
+    """Pause after the current step, with a checkpoint. The pause survives a restart."""
+    from traind.cli import remote
+
+    remote.command(target, "pause", wait, as_json, {"release": release})
+
+
+@app.command()
+def resume(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
+    """End a pause."""
+    from traind.cli import remote
+
+    remote.command(target, "resume", wait, as_json)
+
+
+@app.command()
+def checkpoint(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
+    """Take a checkpoint now, and wait until it is durable."""
+    from traind.cli import remote
+
+    remote.command(target, "checkpoints", wait, as_json)
+
+
+@app.command()
+def stop(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
+    """Take a checkpoint and end the daemon. `traind run` goes on from there."""
+    from traind.cli import remote
+
+    remote.command(target, "stop", wait, as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="traind")
+    except (TraindError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, TraindError) else EXIT_FAILED)

@@ -1,0 +1,99 @@
+"""What `traind run` shows: a progress bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import logging
+import sys
+import time
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from traind.cli import text
+from traind.daemon.run import Run
+
+log = logging.getLogger("traind")
+
+_LINE_SECONDS = 10.0
+_STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
+
+
+class RunConsole(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._terminal = Console(soft_wrap=True, highlight=False)
+        self._live: Live | None = None
+        self._run: Run | None = None
+        self._next_line = 0.0
+
+    def follow(self, run: Run) -> None:
+        self._run = run
+        run.on_metrics = self._on_metrics
+        if sys.stdout.isatty() and not self._terminal.is_dumb_terminal:
+            self._live = Live(
+                console=self._terminal,
+                get_renderable=self._bar,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+            self._terminal.show_cursor()  # nobody could bring it back after a `kill -9`
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+        super().close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            line = f"{record.levelname.lower()}: {line}"
+        if record.name != "traind.output" and record.levelno < logging.ERROR:
+            line = f"{time.strftime('%H:%M:%S', time.localtime(record.created))} {line}"
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        with contextlib.suppress(OSError, ValueError, SystemExit):  # the reader has gone away
+            if self._live and stream.isatty():
+                if not getattr(record, "is_progress", False):
+                    self._terminal.print(
+                        Text.from_ansi(line, style=_STYLES.get(record.levelno, ""))
+                    )
+            else:
+                encoding = stream.encoding or "utf-8"
+                print(line.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+
+    def _on_metrics(self, metrics: dict[str, float]) -> None:
+        assert self._run is not None
+        progress = self._run.progress
+        if any(name.startswith("val/") for name in metrics):
+            log.info("step %d/%d  %s", progress.step, progress.total_steps, text.pairs(metrics))
+        elif "train/loss" in metrics and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _LINE_SECONDS
+            log.info("%s", _describe(self._run), extra={"is_progress": True})
+
+    def _bar(self) -> RenderableType:
+        assert self._run is not None
+        progress = self._run.progress
+        row = Table.grid(padding=(0, 1))
+        row.add_column(no_wrap=True)
+        row.add_column(no_wrap=True)
+        row.add_column(no_wrap=True, overflow="ellipsis")
+        width = max(5, min(30, self._terminal.width - 85))
+        bar = ProgressBar(progress.total_steps or None, progress.step, width=width)
+        row.add_row(Text(self._run.state, "bold"), bar, Text(_describe(self._run)))
+        return row
+
+
+def _describe(run: Run) -> str:
+    progress = run.progress
+    if not progress.total_steps:
+        return ""
+    parts = [f"step {progress.step}/{progress.total_steps}"]
+    if "train/loss" in progress.metrics:
+        parts.append(text.pairs({"train/loss": progress.metrics["train/loss"]}))
+    if run.state == "running" and (rates := run.throughput.rates()):
+        left = text.duration(max(0, progress.total_steps - progress.step) / rates[0])
+        parts.append(f"{rates[0]:.3g} steps/s  {left} left")
+    return "  ".join(parts)

@@ -1,0 +1,71 @@
+"""The commands that work on a project's files: `init` and `check`."""
+
+import contextlib
+import json
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from traind.core.config.loading import Config, load_config
+from traind.core.config.reader import KeyPath, dotted, parse_scalar
+from traind.core.config.references import map_leaves
+from traind.core.errors import UsageError
+
+_STARTER_FILES = ("run.yaml", "bytegpt.py")
+_SECRET = re.compile(r"token|secret|passw|credential|key\b", re.IGNORECASE)
+
+
+def write_starter(directory: Path, texts: Sequence[Path]) -> None:
+    for path in texts:
+        if not path.exists():
+            raise UsageError(f"--text: {path} does not exist")
+    for name in _STARTER_FILES:
+        if (directory / name).exists():
+            raise UsageError(f"{directory / name} exists already; name another folder")
+    files = json.dumps([str(path.resolve()) for path in texts], ensure_ascii=False)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for name in _STARTER_FILES:
+            content = resources.files("traind.cli.starter").joinpath(name).read_text("utf-8")
+            (directory / name).write_text(content.replace("&files []", f"&files {files}"), "utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write to {directory}: {error.strerror}") from None
+    print(f"wrote {' and '.join(str(directory / name) for name in _STARTER_FILES)}")
+    print(f"train it with: traind run {shlex.quote(str(directory / 'run.yaml'))}")
+
+
+def check_config(file: Path, overrides: Sequence[str]) -> None:
+    config = load_config(file, overrides)
+    from traind.trainer.check import check_job
+
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the user's code prints is not YAML
+        run_values = check_job(config)
+    resolved = config.resolved((), config.settings.model_dump(), run_values)
+    resolved["run_dir"] = str(config.run_dir)
+    shown = map_leaves(resolved, lambda key, value: _without_secrets(config, key, value))
+    print(f"# {file} is valid: " + ", ".join(f"{name} {n}" for name, n in run_values.items()))
+    print(yaml.dump(shown, Dumper=_Dumper, sort_keys=False, allow_unicode=True), end="")
+
+
+def _without_secrets(config: Config, key: KeyPath, value: Any) -> Any:
+    variables = config.environment.get(key)
+    if variables and isinstance(value, str) and _SECRET.search(" ".join([dotted(key), *variables])):
+        return config.templates[key]
+    return value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e-3`, which traind would read back as a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = None if parse_scalar(data) == data else "'"
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

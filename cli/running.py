@@ -1,0 +1,83 @@
+"""`traind run`: the daemon, with its console and its log file."""
+
+import asyncio
+import contextlib
+import logging
+import logging.handlers
+import os
+import queue
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from traind.api.server import run_daemon
+from traind.cli.console import RunConsole
+from traind.core import process
+from traind.core.config.loading import load_config
+from traind.core.errors import EXIT_FAILED, TraindError
+from traind.daemon.run import Run
+
+log = logging.getLogger("traind")
+
+_QUEUED_RECORDS = 100_000
+_LOG_FILE_BYTES = 50 << 20
+
+
+def run_config(file: Path, overrides: Sequence[str], accept_changes: bool) -> NoReturn:
+    config = load_config(file, overrides)
+    process.set_name("traind")
+    console, log_file = RunConsole(), _LogFile()
+    # Printing has a thread of its own, so that a stalled terminal or disk cannot stall the daemon.
+    records: queue.Queue[logging.LogRecord] = queue.Queue(_QUEUED_RECORDS)
+    printer = logging.handlers.QueueListener(records, log_file, console)
+    logging.raiseExceptions = False  # a terminal may vanish, and the drain must go on
+    logging.getLogger().addHandler(logging.handlers.QueueHandler(records))
+    log.setLevel(logging.INFO)
+    printer.start()
+
+    def on_start(run: Run) -> None:
+        log_file.run = run
+        console.follow(run)
+
+    # Neither the loop nor the interpreter is shut down in order: that would wait for threads that
+    # are stuck on storage.
+    try:
+        code = asyncio.new_event_loop().run_until_complete(
+            run_daemon(config, accept_changes, on_start)
+        )
+    except TraindError as error:
+        log.error("%s", error)
+        code = error.exit_code
+    except Exception:
+        log.exception("traind itself failed; the checkpoints are unharmed")
+        code = EXIT_FAILED
+    with contextlib.suppress(OSError, queue.Full):
+        printer.stop()
+        console.close()
+        sys.stdout.flush()
+    os._exit(code)
+
+
+class _LogFile(logging.Handler):
+    """Holds records back until the run has begun, so that a refused start writes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.run: Run | None = None
+        self._held: list[logging.LogRecord] = []
+        self._file: logging.Handler | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._held.append(record)
+        if self.run is None or not self.run.records.is_claimed:
+            return
+        if self._file is None:
+            path = self.run.records.directory.log_file
+            self._file = logging.handlers.RotatingFileHandler(
+                path, "a", _LOG_FILE_BYTES, 1, "utf-8", delay=True, errors="replace"
+            )
+            self._file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        for held in self._held:
+            self._file.handle(held)
+        self._held.clear()

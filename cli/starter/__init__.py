@@ -1,0 +1,1 @@
+"""The files that `traind init` copies."""

@@ -1,0 +1,76 @@
+"""The commands that read a run's checkpoints straight from its store."""
+
+from pathlib import Path
+
+from traind.cli import text
+from traind.core.catalog import Catalog, Checkpoint, commit_order, read_manifest
+from traind.core.errors import DamageError, TraindError, UsageError
+from traind.core.manifest import verify
+from traind.daemon.records import read_records
+
+_EXPORT_SUFFIXES = (".safetensors", ".pt", ".pth")
+
+
+def export_checkpoint(run_dir: Path, out: Path, wanted: str) -> None:
+    if out.suffix not in _EXPORT_SUFFIXES:
+        raise UsageError(f"{out}: the name must end in .safetensors or .pt")
+    _choose(read_records(run_dir).catalog, wanted)  # fail before the slow import
+    from traind.trainer.export import export_weights
+
+    while True:
+        records = read_records(run_dir)
+        checkpoint = _choose(records.catalog, wanted)
+        try:
+            export_weights(records.store, checkpoint.id, out)
+            break
+        except DamageError as error:
+            if not _was_pruned(run_dir, checkpoint.id):
+                raise _damaged(checkpoint.id, str(error)) from None
+    print(
+        f"wrote {out}: the weights of step {checkpoint.progress.step} (checkpoint {checkpoint.id})"
+    )
+
+
+def verify_checkpoints(run_dir: Path) -> None:
+    records = read_records(run_dir)
+    damaged = dict(records.catalog.damaged)
+    rows = [(identifier, "", f"DAMAGED: {cause}") for identifier, cause in damaged.items()]
+    for checkpoint in records.catalog.checkpoints:
+        verdict = "ok"
+        try:
+            verify(records.store, read_manifest(records.store, checkpoint.id))
+        except DamageError as error:
+            if _was_pruned(run_dir, checkpoint.id):
+                continue
+            damaged[checkpoint.id], verdict = str(error), f"DAMAGED: {error}"
+        rows.append((checkpoint.id, f"step {checkpoint.progress.step}", verdict))
+    rows.sort(key=lambda row: commit_order(row[0]), reverse=True)
+    print(text.table(rows) or "no checkpoints yet", flush=True)
+    if damaged:
+        raise TraindError(f"{len(damaged)} of {len(rows)} checkpoints are damaged")
+
+
+def _choose(catalog: Catalog, wanted: str) -> Checkpoint:
+    good = {checkpoint.id: checkpoint for checkpoint in catalog.checkpoints}
+    if wanted == "latest":
+        candidates = [*good, *(catalog.damaged.keys() - catalog.set_aside)]
+        if not candidates:
+            raise TraindError("the run has no checkpoint yet")
+        wanted = max(candidates, key=commit_order)
+    if wanted in catalog.damaged:
+        raise _damaged(wanted, catalog.damaged[wanted])
+    if wanted not in good:
+        raise UsageError(f"there is no checkpoint '{wanted}'; there are latest, {', '.join(good)}")
+    return good[wanted]
+
+
+def _was_pruned(run_dir: Path, identifier: str) -> bool:
+    """A running daemon may remove a checkpoint while it is being read."""
+    catalog = read_records(run_dir).catalog
+    return identifier not in {*catalog.damaged, *(entry.id for entry in catalog.checkpoints)}
+
+
+def _damaged(identifier: str, cause: str) -> TraindError:
+    return TraindError(
+        f"checkpoint {identifier} is damaged: {cause}. Name another with --checkpoint"
+    )

@@ -1,0 +1,30 @@
+"""Numbers and tables as a person reads them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+
+
+def number(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:.5g}"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e12))))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def pairs(values: Mapping[str, float | str]) -> str:
+    return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
