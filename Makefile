@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test setup lint
+.PHONY: run test setup lint chaos
 
 # Trains the starter project; run it again to resume. Overrides: make run ARGS="train.max_steps=900"
 run: $(INSTALLED) starter/run.yaml
@@ -10,6 +10,9 @@ run: $(INSTALLED) starter/run.yaml
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 setup: $(INSTALLED)
 

@@ -76,9 +76,12 @@ def run(
     """
     if sys.platform != "linux":
         raise UsageError("training needs Linux; the other commands work here")
+    from traind.core.config.loading import load_config
+
+    loaded = load_config(config, overrides or [])
     from traind.cli.running import run_config
 
-    run_config(config, overrides or [], accept_changes)
+    run_config(loaded, accept_changes)
 
 
 @app.command()
@@ -87,6 +90,25 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from traind.cli.project import check_config
 
     check_config(config, overrides or [])
+
+
+@app.command()
+def drill(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=4, help="The length of the stretch.")] = 20,
+    scratch: Annotated[
+        Path | None, typer.Option(help="Where to work. It needs room for six checkpoints.")
+    ] = None,
+) -> None:
+    """Prove that a job resumes exactly, before you pay for it.
+
+    Trains a short stretch once undisturbed, and once with a preemption and kills, in a scratch
+    directory. Exits with 0 if the two agree bit for bit, and with 1 if they do not.
+    """
+    from traind.cli.drill import run_drill
+
+    raise typer.Exit(run_drill(config, overrides or [], steps, scratch))
 
 
 @app.command()

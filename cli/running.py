@@ -7,14 +7,13 @@ import logging.handlers
 import os
 import queue
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import NoReturn
 
 from traind.api.server import run_daemon
 from traind.cli.console import RunConsole
 from traind.core import process
-from traind.core.config.loading import load_config
+from traind.core.config.loading import Config
 from traind.core.errors import EXIT_FAILED, TraindError
 from traind.daemon.run import Run
 
@@ -24,8 +23,9 @@ _QUEUED_RECORDS = 100_000
 _LOG_FILE_BYTES = 50 << 20
 
 
-def run_config(file: Path, overrides: Sequence[str], accept_changes: bool) -> NoReturn:
-    config = load_config(file, overrides)
+def run_config(
+    config: Config, accept_changes: bool, watch: Callable[[Run], None] = lambda _: None
+) -> NoReturn:
     process.set_name("traind")
     console, log_file = RunConsole(), _LogFile()
     # Printing has a thread of its own, so that a stalled terminal or disk cannot stall the daemon.
@@ -39,6 +39,7 @@ def run_config(file: Path, overrides: Sequence[str], accept_changes: bool) -> No
     def on_start(run: Run) -> None:
         log_file.run = run
         console.follow(run)
+        watch(run)
 
     # Neither the loop nor the interpreter is shut down in order: that would wait for threads that
     # are stuck on storage.

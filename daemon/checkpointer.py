@@ -144,7 +144,7 @@ class Checkpointer:
         assert isinstance(written, Written)
         goodput = self._run.goodput.totals()
 
-        def commit() -> Checkpoint:
+        def commit() -> tuple[Checkpoint, Manifest]:
             parent = records.catalog.newest
             manifest = Manifest(
                 id=identifier,
@@ -159,9 +159,11 @@ class Checkpointer:
                 **merge_shards(written.shards),
             )
             records.journal.flush()  # the fence
-            return records.catalog.commit(manifest)
+            return records.catalog.commit(manifest), manifest
 
-        return await records.in_thread(commit)
+        checkpoint, manifest = await records.in_thread(commit)
+        self._run.on_commit(manifest)
+        return checkpoint
 
     async def _live_writer(self) -> ReplyLink:
         if self._writer is None or self._writer.closed.done():

@@ -8,6 +8,7 @@ from typing import Literal
 
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError
+from traind.core.manifest import Manifest
 from traind.core.progress import Progress
 from traind.daemon.accounting import Goodput, Throughput
 from traind.daemon.journal import Failure, FailureKind, Outcome, now
@@ -36,6 +37,7 @@ class Run:
         self.goodput = Goodput(records.goodput)
         self.throughput = Throughput()
         self.on_metrics: Callable[[dict[str, float]], None] = lambda _: None
+        self.on_commit: Callable[[Manifest], None] = lambda _: None
 
         self.leaving: Literal["stop", "preempt"] | None = None
         self.preempted_at: float | None = None

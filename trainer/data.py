@@ -101,6 +101,10 @@ class Data:
         for _ in self.batching.share(0, self.val_samples, 0, ranks):
             yield next(batches, None)
 
+    def close(self) -> None:
+        """End the workers. Left to the garbage collector, their queues would close first."""
+        self._stream, self._stream_place = iter(()), None
+
     def first_micro_batch(self) -> MicroBatch:
         """The same on every rank."""
         size = min(self.batching.micro_batch_size, self.batching.samples)

@@ -58,7 +58,7 @@ def join_group(listener: socket.socket, device: torch.device, longest_deadline: 
     """Set up torch's default group from the agent's variables, and a second one for control."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # The daemon has to notice a hang first, since it can collect the stacks.
-    timeout = timedelta(seconds=longest_deadline + 30)
+    timeout = timedelta(seconds=longest_deadline + min(30, 2 * longest_deadline))
     store = dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),

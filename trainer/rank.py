@@ -74,7 +74,7 @@ def _train(
     try:
         train(job, control, launch.detours)
     except Exit:
-        return
+        job.data.close()
 
 
 def _leave_rank(channel: Channel) -> None:

@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 
+from traind.core.errors import TraindError
 from traind.trainer.snapshot.codec import dtype_name, dtype_named
 
 _HEADER = struct.Struct("<QQ")
+INCOMPLETE = _HEADER.pack(_HEADER.size, 0)
 _SMALL_ALIGNMENT = 64
 _PAGE_ALIGNED_FROM = 1 << 16
 _MADV_POPULATE_WRITE = 23
@@ -85,6 +87,10 @@ class Buffer:
         """A view of the buffer, and no copy."""
         return self.raw(place).view(dtype_named(place.dtype)).view(place.shape)
 
+    def mark_incomplete(self) -> None:
+        """Until the next `write_index`, nobody can take what is here for a snapshot."""
+        os.pwrite(self._descriptor, INCOMPLETE, 0)
+
     def write_index(self, index: Index, start: int) -> None:
         text = json.dumps(index, default=vars).encode()
         os.pwrite(self._descriptor, text, start)
@@ -92,6 +98,8 @@ class Buffer:
 
     def read_index(self) -> Index:
         start, length = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, 0))
+        if length == 0:
+            raise TraindError("the snapshot in memory is incomplete")
         members = json.loads(os.pread(self._descriptor, length, start))
         tensors = {name: Placed(**place) for name, place in members.pop("tensors").items()}
         self.map(start)

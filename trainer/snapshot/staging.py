@@ -36,6 +36,7 @@ class Stager:
         capture, buffer = self._capture(), self._buffers[slot]
         placed, self._size = lay_out(capture.tensors)
         buffer.map(self._size)
+        buffer.mark_incomplete()
         for name, tensor in capture.tensors.items():
             buffer.tensor(placed[name]).copy_(tensor)
         finite = [

@@ -1,0 +1,67 @@
+"""One daemon of a drill. It notes the checksums of every step's state, and strikes on cue."""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from traind.core import process
+from traind.core.config.loading import load_config
+from traind.core.manifest import Manifest
+from traind.daemon.run import Run
+
+Fault = Literal["preemption", "killed rank", "killed daemon"]
+
+
+@dataclass(frozen=True)
+class Leg:
+    config: str
+    overrides: list[str]
+    notes: str
+    last_step: int
+    fault: Fault | None
+    fault_step: int
+    parent: int
+
+
+def fingerprint(manifest: Manifest) -> dict[str, Any]:
+    """All of a checkpoint's state by name, with checksums in place of tensors."""
+    parts: dict[str, Any] = {
+        name: [piece.checksum for piece in tensor.pieces]
+        for name, tensor in manifest.tensors.items()
+    }
+    for rank, state in {0: manifest.state, **manifest.rank_state}.items():
+        parts |= {name + (f"@{rank}" if rank else ""): tree for name, tree in state.items()}
+    return parts | {f"metric {name}": repr(v) for name, v in manifest.progress.metrics.items()}
+
+
+def _watch(leg: Leg, run: Run) -> None:
+    fault = leg.fault
+
+    def on_commit(manifest: Manifest) -> None:
+        nonlocal fault
+        progress = manifest.progress
+        note = {"mark": progress.mark[:4], "state": fingerprint(manifest), "restarts": run.restarts}
+        with Path(leg.notes).open("a") as notes:
+            print(json.dumps(note), file=notes)
+        if fault and progress.step >= leg.fault_step and not progress.finished:
+            if fault != "killed rank":
+                os.kill(os.getpid(), signal.SIGTERM if fault == "preemption" else signal.SIGKILL)
+            elif run.workers:
+                os.kill(run.workers[max(run.workers)], signal.SIGKILL)
+            fault = None
+        elif progress.step >= leg.last_step or run.records.journal.pause:
+            run.leaving = run.leaving or "stop"
+
+    run.on_commit = on_commit
+
+
+if __name__ == "__main__":
+    from traind.cli.running import run_config
+
+    leg = Leg(**json.loads(sys.argv[1]))
+    process.die_with_parent(leg.parent)
+    run_config(load_config(Path(leg.config), leg.overrides), False, lambda run: _watch(leg, run))

@@ -1,0 +1,242 @@
+"""Strikes a real run with random faults in every phase, and checks that nothing came of them.
+
+Run it with `make chaos`. To know the phase for certain, it freezes the run's processes, looks at
+the buffers and the store from outside, strikes, and lets the survivors go on.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from tests.harness import ENDLESS, RANDOM, Project, assert_same_run, wait_for
+from traind.core.catalog import Catalog, read_manifest
+from traind.core.manifest import verify
+from traind.core.store import FolderStore
+from traind.trainer.snapshot.buffer import INCOMPLETE
+
+PHASES = ("training", "staging", "writing", "commit", "pruning", "recovery")
+JOB = RANDOM | {
+    "model._target_": "toy.Ballasted",
+    "scheduler": {"_target_": "torch.optim.lr_scheduler.CosineAnnealingWarmRestarts", "T_0": 37},
+    "data.num_workers": 1,
+    "checkpoint": {"every_steps": 7, "keep_last": 2},
+    "recovery.max_restarts": 20,
+}
+# The processes to hit, by the start of their names, and the signal.
+FAULTS = {
+    "kill a rank": ("traind-rank", signal.SIGKILL),
+    "crash a rank": ("traind-rank", signal.SIGSEGV),
+    "preempt a rank": ("traind-rank", signal.SIGTERM),
+    "kill a loader": ("traind-loader", signal.SIGKILL),
+    "kill the writer": ("traind-writer", signal.SIGKILL),
+    "kill the launcher": ("traind-launcher", signal.SIGKILL),
+    "kill the fork server": ("traind-forker", signal.SIGKILL),
+    "kill the daemon": ("daemon", signal.SIGKILL),
+    "preempt the daemon": ("daemon", signal.SIGTERM),
+    "kill everything": ("", signal.SIGKILL),
+    "preempt everything": ("", signal.SIGTERM),
+}
+# The process that does a phase's work is hit more often in it.
+FAVOURITES = {
+    "staging": "kill a rank",
+    "writing": "kill the writer",
+    "commit": "kill the daemon",
+    "pruning": "kill the daemon",
+    "recovery": "kill a rank",
+    "training": "kill a rank",
+}
+
+
+class Chaos:
+    def __init__(self, folder, ranks, seed):
+        self.job = JOB | {"cluster.ranks_per_node": ranks}
+        self.folder, self.random = Path(folder), random.Random(f"{seed}/{ranks}")
+        self.project = Project(self.folder / "struck", self.job | ENDLESS)
+        self.landed, self.acknowledged = Counter(), 0
+        self.daemon = self.project.start()
+
+    def run(self, faults):
+        shared_memory = set(Path("/dev/shm").iterdir())
+        try:
+            while self.landed.total() < faults:
+                for phase in self.random.sample(PHASES, len(PHASES)):
+                    self.strike_in(phase)
+            self.wait_for_progress()
+            length = {"train.max_steps": self.daemon.post("stop")["step"] + 3}
+            self.daemon.finish(0)
+            self.project.change(length)
+            self.project.run()
+            reference = Project(self.folder / "reference", self.job | length)
+            with contextlib.closing(reference):
+                reference.run("checkpoint.every_steps=null")
+            assert_same_run(self.project, reference)
+            assert len(os.listdir(self.project.store / "checkpoints")) == 2  # noqa: PTH208
+            assert not list(self.project.store.rglob("*.partial"))
+            wait_for(lambda: set(Path("/dev/shm").iterdir()) <= shared_memory, "/dev/shm to clear")
+        finally:
+            self.project.close()
+        return length["train.max_steps"]
+
+    def strike_in(self, phase):
+        self.wait_for_progress()
+        fault = self.random.choice([FAVOURITES[phase], self.random.choice(list(FAULTS))])
+        self.acknowledge(self.daemon.post("checkpoints")["step"])
+        time.sleep(self.random.uniform(0, 0.3))
+        deadline = time.monotonic() + 60
+        while True:
+            assert time.monotonic() < deadline, f"never saw the phase {phase}"
+            if phase == "recovery":
+                self.begin_recovery()
+            processes = self.project.processes()
+            if phase != "recovery":
+                self.spin_until(phase)
+            with frozen(processes):
+                if self.phase() == phase and self.hit(processes, *FAULTS[fault]):
+                    break
+        self.landed[phase, fault] += 1
+        if FAULTS[fault][0] in ("daemon", "") or fault == "preempt a rank":
+            self.restart(FAULTS[fault][1])
+
+    def begin_recovery(self):
+        self.wait_for_progress()
+        self.project.plant("build", "hold")
+        self.project.processes("traind-rank")[0].kill()
+        self.project.wait_until_reached("build")
+        self.project.release("build")
+        time.sleep(self.random.uniform(0, 0.03))
+        self.project.take_reads()
+
+    def hit(self, processes, name, number):
+        def matches(process):
+            with contextlib.suppress(psutil.Error):
+                is_daemon = process.pid == self.daemon.process.pid
+                return is_daemon if name == "daemon" else process.name().startswith(name)
+
+        victims = list(filter(matches, processes))
+        if not victims and name == "traind-loader":  # in a recovery there is none yet
+            return self.hit(processes, "traind-rank", number)
+        for victim in victims if name == "" else self.random.sample(victims, min(1, len(victims))):
+            with contextlib.suppress(psutil.Error):
+                victim.send_signal(number)
+        return bool(victims)
+
+    def restart(self, number):
+        self.daemon.finish(75 if number == signal.SIGTERM else -number)
+        self.check_store()
+        self.daemon = self.project.start()
+
+    def wait_for_progress(self):
+        daemon = self.daemon
+        for _ in range(2):  # the first step may be from before the fault
+            step = daemon.wait_for_state("running")["step"]
+            status = daemon.wait_for_status(lambda s, n=step: s["step"] > n + 8, "progress")
+        self.acknowledge(status["last_checkpoint"]["step"] if status["last_checkpoint"] else 0)
+        assert len(self.buffers()) == 2 * self.job["cluster.ranks_per_node"]
+        assert "damaged" not in daemon.output
+
+    def acknowledge(self, step):
+        self.acknowledged = max(self.acknowledged, step)
+
+    def check_store(self):
+        store = FolderStore(self.project.store)
+        catalog = Catalog(store)
+        assert not catalog.damaged
+        assert catalog.newest.progress.step >= self.acknowledged, "an acknowledged step was lost"
+        for checkpoint in catalog.checkpoints:
+            verify(store, read_manifest(store, checkpoint.id))
+
+    def buffers(self):
+        found = []
+        for path in Path(f"/proc/{self.daemon.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                found += [path] if "traind-snapshot" in str(path.readlink()) else []
+        return found
+
+    def spin_until(self, phase):
+        buffers, deadline = self.buffers(), time.monotonic() + 1
+        while time.monotonic() < deadline:
+            with contextlib.suppress(FileNotFoundError):
+                seen = is_staging(buffers) if phase == "staging" else self.store_phase() == phase
+                if seen:
+                    return
+
+    def phase(self):
+        if not (self.project.folder / "read.train").exists():
+            return "recovery"
+        return "staging" if is_staging(self.buffers()) else self.store_phase()
+
+    def store_phase(self):
+        folders = sorted((self.project.store / "checkpoints").iterdir())
+        if not (folders[0] / "manifest.json").exists():
+            return "pruning"
+        names = [path.name for path in folders[-1].iterdir()]
+        if "manifest.json" not in names:
+            return "commit" if any(name.endswith(".partial") for name in names) else "writing"
+        is_noted = folders[-1].name in (self.project.store / "newest.json").read_text()
+        return "training" if is_noted else "commit"
+
+
+def is_staging(buffers):
+    def header(path):
+        with path.open("rb", buffering=0) as file:
+            return file.read(len(INCOMPLETE))
+
+    return INCOMPLETE in map(header, buffers)
+
+
+@contextlib.contextmanager
+def frozen(processes):
+    def send(number):
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
+    def is_still(process):
+        with contextlib.suppress(psutil.Error):
+            return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        return True
+
+    send(signal.SIGSTOP)
+    try:
+        wait_for(lambda: all(map(is_still, processes)), "the processes to stop")
+        yield
+    finally:
+        send(signal.SIGCONT)
+
+
+def by_phase(landed):
+    return {phase: sum(n for (at, _), n in landed.items() if at == phase) for phase in PHASES}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    landed = Counter()
+    for ranks in (1, 2):
+        with tempfile.TemporaryDirectory(prefix="traind-chaos-") as folder:
+            chaos = Chaos(folder, ranks, options.seed)
+            steps = chaos.run(options.faults / 2)
+        print(f"{ranks} rank(s): exact after {steps} steps; {by_phase(chaos.landed)}", flush=True)
+        landed += chaos.landed
+    print(f"\n{'':22}" + "".join(f"{phase:>10}" for phase in PHASES))
+    for fault in FAULTS:
+        print(f"{fault:22}" + "".join(f"{landed[phase, fault]:10}" for phase in PHASES))
+    print(
+        f"{landed.total()} faults".ljust(22) + "".join(f"{n:10}" for n in by_phase(landed).values())
+    )
+    sys.exit(0 if all(by_phase(landed).values()) else "a phase got no fault")
+
+
+if __name__ == "__main__":
+    main()

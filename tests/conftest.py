@@ -1,0 +1,44 @@
+import json
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import Project  # noqa: E402
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def make_project(tmp_path):
+    projects = []
+
+    def make(changes=None):
+        projects.append(Project(tmp_path / f"project {len(projects)}", changes))
+        return projects[-1]
+
+    yield make
+    for project in projects:
+        project.close()
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(tmp_path_factory):
+    """A finished run of a config, made once. Tests must leave it as it is."""
+    finished = {}
+
+    def get(changes):
+        key = json.dumps(changes, sort_keys=True)
+        if key not in finished:
+            project = Project(tmp_path_factory.mktemp("uninterrupted"), changes)
+            try:
+                project.run()
+            finally:
+                project.close()
+            project.reads = project.take_reads()
+            finished[key] = project
+        return finished[key]
+
+    return get

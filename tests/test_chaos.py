@@ -1,0 +1,12 @@
+"""A short version of `make chaos`."""
+
+import pytest
+
+from tests.chaos import PHASES, Chaos, by_phase
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_fault_in_every_phase_changes_nothing(tmp_path, ranks):
+    chaos = Chaos(tmp_path, ranks, seed=0)
+    chaos.run(len(PHASES))
+    assert by_phase(chaos.landed) == dict.fromkeys(PHASES, 1)

@@ -1,0 +1,109 @@
+"""Damaged checkpoints are set aside, and never lead to a silent start from scratch."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.harness import RANDOM, assert_same_run
+from traind.core.catalog import Catalog, read_manifest
+from traind.core.errors import DamageError
+from traind.core.manifest import verify
+from traind.core.store import FolderStore
+
+EVERY_STEP = RANDOM | {"checkpoint.every_steps": 1, "checkpoint.keep_last": 20}
+
+
+def flip(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+HARMS = {
+    "missing": Path.unlink,
+    "cut short": lambda file: file.write_bytes(file.read_bytes()[:-2]),
+    "empty": lambda file: file.write_bytes(b""),
+    "longer": lambda file: file.write_bytes(file.read_bytes() + b" "),
+    "altered": flip,
+}
+FILES = {
+    "manifest": "manifest.json",
+    "tensors": "rank-0/batched/*",
+    "metadata": "rank-0/.snapshot_metadata",
+}
+
+
+def file_of(checkpoint, kind):
+    return next(Path(checkpoint["location"]).glob(FILES[kind]))
+
+
+@pytest.fixture
+def project(make_project, uninterrupted):
+    """A copy of a finished run that has a checkpoint for each of its ten steps."""
+    project = make_project(EVERY_STEP)
+    shutil.copytree(uninterrupted(EVERY_STEP).run_dir, project.run_dir)
+    return project
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("kind", FILES)
+def test_every_harm_to_every_file_is_found(project, harm, kind):
+    newest, store = project.checkpoints()[0], FolderStore(project.store)
+    verify(store, read_manifest(store, newest["id"]))
+    HARMS[harm](file_of(newest, kind))
+    assert (newest["id"] in Catalog(store).damaged) == (kind == "manifest")
+    with pytest.raises(DamageError, match=newest["id"]):
+        verify(store, read_manifest(store, newest["id"]))
+
+
+def test_a_resume_goes_back_past_each_damaged_checkpoint_and_says_so(project, uninterrupted):
+    harms = [("manifest", "missing"), ("tensors", "altered"), ("tensors", "cut short")]
+    harms += [("manifest", "altered"), ("metadata", "altered"), ("tensors", "missing")]
+    damaged = project.checkpoints()[: len(harms)]
+    for checkpoint, (kind, harm) in zip(damaged, harms, strict=True):
+        HARMS[harm](file_of(checkpoint, kind))
+    report = project.cli("verify", project.run_dir, expect=1)
+    assert (report.count("DAMAGED"), report.count(" ok\n")) == (6, 4)
+    assert "is damaged" in project.cli("export", project.run_dir, project.folder / "w.pt", expect=1)
+
+    output = project.run()
+    assert "resumed at step 4 " in output
+    assert all(f"checkpoint {checkpoint['id']} is damaged" in output for checkpoint in damaged)
+    assert all(Path(checkpoint["location"], "damaged.json").exists() for checkpoint in damaged)
+    assert project.checkpoint_steps() == list(range(10, 0, -1))
+    assert_same_run(project, uninterrupted(EVERY_STEP))
+    assert "damaged" not in project.run()
+
+
+@pytest.mark.parametrize("harm", ["tensors", "manifest", "all"])
+def test_with_no_good_checkpoint_the_run_refuses_to_start_until_one_is_mended(
+    project, uninterrupted, harm
+):
+    for checkpoint in project.checkpoints():
+        shutil.rmtree(checkpoint["location"]) if harm == "all" else file_of(
+            checkpoint, harm
+        ).unlink()
+    assert "every checkpoint" in project.run("train.max_steps=11", expect=1)
+    assert project.take_reads() == []
+    original = uninterrupted(EVERY_STEP).store / "checkpoints"
+    shutil.copytree(original, project.store / "checkpoints", dirs_exist_ok=True)
+    assert "finished at step 10" in project.run()
+
+
+def test_a_newer_format_is_refused_by_name(project):
+    manifest = file_of(project.checkpoints()[0], "manifest")
+    manifest.write_text(manifest.read_text().replace('"format_version":1', '"format_version":7'))
+    for output in (project.run(expect=2), project.cli("verify", project.run_dir, expect=2)):
+        assert "has format version 7" in output
+    assert manifest.exists()
+
+
+def test_a_damaged_metrics_cache_is_rebuilt(project):
+    expected = project.histories()["train/loss"]
+    for node in (project.run_dir / "nodes").iterdir():
+        (node / "metrics.sqlite").write_bytes(b"not a database" * 100)
+    project.plant("update-11", "hold")
+    daemon = project.start("train.max_steps=12")
+    project.wait_until_reached("update-11")
+    assert daemon.get("/v1/metrics/history", name="train/loss") == expected

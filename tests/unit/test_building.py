@@ -1,0 +1,142 @@
+"""Objects from `_target_`, and the step's calling convention."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+import yaml
+
+from tests.harness import PLAIN, with_changes
+from traind.core.config.loading import load_config
+from traind.core.errors import UsageError
+from traind.trainer.data import to_device
+from traind.trainer.group import Group
+from traind.trainer.resume import start_job
+from traind.trainer.step import train_step
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(changes):
+        (tmp_path / "run.yaml").write_text(yaml.safe_dump(with_changes(PLAIN, changes)))
+        config = load_config(tmp_path / "run.yaml")
+        return start_job(config, Group(), torch.device("cpu"), None, False)[0]
+
+    return build
+
+
+def first_step(job):
+    return train_step(job, job.data.next_batch(job.progress))
+
+
+def half(part):
+    return torch.utils.data.random_split(range(20), [10, 10])[part]
+
+
+def returning(model, batch, value):
+    loss = model.loss(*batch)["loss"]
+    return {
+        "nothing": None,
+        "float": loss.item(),
+        "vector": loss.repeat(2),
+        "detached": loss.detach(),
+        "no loss": {"cost": loss},
+        "logits": {"loss": loss, "logits": torch.zeros(3)},
+        "weighted": {"loss": loss, "size": len(batch[0]), "num_samples": len(batch[0]) ** 2},
+    }[value]
+
+
+def step_returning(value):
+    return {"step": {"_target_": f"{__name__}.returning", "_partial_": True, "value": value}}
+
+
+def test_nested_targets_positional_arguments_and_partials(build):
+    layer = {"_target_": "torch.nn.Linear", "_args_": [4, 4]}
+    job = build(
+        {
+            "model": {"_target_": "torch.nn.Sequential", "_args_": [layer, dict(layer)]},
+            "optimizer._partial_": True,
+            "scheduler": {
+                "_target_": "torch.optim.lr_scheduler.LambdaLR",
+                "lr_lambda": {
+                    "_target_": "max",
+                    "_partial_": True,
+                    "_args_": ["${steps_per_epoch}"],
+                },
+            },
+            "train.scheduler_interval": "step",
+        }
+    )
+    assert not torch.equal(job.task.model[0].weight, job.task.model[1].weight)
+    assert job.optimization.lr == [0.04]
+
+
+def test_datasets_that_split_at_random_agree(build):
+    target = {"_target_": f"{__name__}.half"}
+    job = build({"data.train": target | {"part": 0}, "data.val": target | {"part": 1}})
+    train = [part.data for part in job.data.next_batch(job.progress).parts]
+    val = torch.cat([batch.data for batch in job.data.validation_rounds()])
+    assert len(set(val.tolist())) == 10
+    assert not set(train[0].tolist()) & set(val.tolist())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model._target_": "toi.Net"}, "model._target_: no module named 'toi'"),
+        ({"model._target_": "toy.Nett"}, "has no 'Nett'; did you mean 'Net'?"),
+        ({"model._target_": "Net"}, "needs its module in front"),
+        ({"model._target_": "torch.nn"}, "is not a class or a function"),
+        (
+            {"model._target_": "toy.Points"},
+            "model: it gave a Points, which is not a torch.nn.Module",
+        ),
+        ({"model._target_": "torch.nn.ReLU"}, "model: it has no trainable parameters"),
+        ({"model._target_": "torch.nn.Linear"}, "missing 2 required positional arguments"),
+        ({"model.width": "wide"}, "model.width: toy.Net needs a number, not 'wide'"),
+        ({"model.dropout": "some"}, "model.dropout: toy.Net failed: TypeError"),
+        ({"optimizer.lr": "0,01"}, "write the decimal point as a dot"),
+        ({"optimizer.lr": -1}, "toy.Adam failed: ValueError: Invalid learning rate"),
+        ({"optimizer.weight_decai": 1}, "did you mean 'weight_decay'?"),
+        ({"data.train.size": 0}, "data.train: the dataset is empty"),
+        ({"data.train": {"_target_": "object"}}, "data.train: object is not"),
+        ({"data.drop_last": True, "data.batch_size": 99}, "data.drop_last: it leaves no batch"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_mistakes_name_the_key(build, changes, message):
+    with pytest.raises(UsageError) as raised:
+        build(changes)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("nothing", "the loss was None"),
+        ("float", "the loss was a float"),
+        ("vector", r"a tensor of shape \(2,\)"),
+        ("detached", "depends on no trainable parameter"),
+        ("no loss", "returned no 'loss', only 'cost'"),
+        ("logits", "under 'logits'; a metric is one number"),
+    ],
+)
+def test_a_wrong_return_value_is_a_clear_error(build, value, message):
+    with pytest.raises(UsageError, match=message):
+        first_step(build(step_returning(value)))
+
+
+def test_metrics_are_weighted_by_num_samples(build):
+    metrics = first_step(build(step_returning("weighted") | {"data.micro_batch_size": 4}))
+    assert metrics["train/size"] == (4 * 16 + 2 * 4) / 20
+    assert "train/num_samples" not in metrics
+
+
+def test_nested_batches_reach_the_device():
+    pair = collections.namedtuple("pair", "a b")
+    box = dataclasses.make_dataclass("box", ["inside"])
+    x = torch.zeros(1)
+    moved = to_device({"p": pair(x, [x, "text"]), "b": box((x,))}, torch.device("meta"))
+    assert [t.is_meta for t in (moved["p"].a, moved["p"].b[0], moved["b"].inside[0])] == [True] * 3
+    assert moved["p"].b[1] == "text"

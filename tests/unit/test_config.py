@@ -1,0 +1,144 @@
+import json
+
+import pytest
+
+from traind.core.config.changes import config_changes
+from traind.core.config.loading import load_config
+from traind.core.errors import UsageError
+
+BASE = """\
+model: {_target_: toy.Net}
+step: toy.step
+data:
+  train: {_target_: toy.Points}
+  batch_size: 6
+optimizer: {_target_: torch.optim.SGD, lr: 5e-4}
+train: {epochs: 2}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=BASE, *overrides, encoding="utf-8"):
+        (tmp_path / "job.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "job.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1e-3", 0.001),
+        ("1E3", 1000.0),
+        ("-.5", -0.5),
+        ("1_000", 1000),
+        ("010", 10),
+        ("0x10", 16),
+        ("'1e-3'", "1e-3"),
+        ("2:4", "2:4"),
+        ("2024-01-01", "2024-01-01"),
+        ("~", None),
+        ("yes", True),
+        ("[1e-3, {2: 3e0}]", [0.001, {2: 3.0}]),
+        ("${total_steps}", "${total_steps}"),
+    ],
+)
+def test_values_are_read_alike_in_arguments_and_overrides(load, text, value):
+    in_file = load(BASE.replace("toy.Net", f"toy.Net, x: {text}")).settings.model["x"]
+    overridden = load(BASE, f"model.x={text}").settings.model["x"]
+    assert repr(in_file) == repr(overridden) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE + "optimiser: {}", "job.yaml:8: optimiser: unknown key; did you mean 'optimizer'?"),
+        (BASE + "epochs: 3", "job.yaml:8: epochs: unknown key; did you mean 'train.epochs'?"),
+        (BASE + "step: other", "job.yaml:8: step: duplicate key, first set on line 2"),
+        (BASE.replace("lr:", "lr: 1, lr:"), "job.yaml:6: optimizer.lr: duplicate key"),
+        (BASE.replace("6", "six"), "job.yaml:5: data.batch_size: should be a valid integer"),
+        (BASE.replace("6", "true"), "data.batch_size: should be a valid integer, not True"),
+        (BASE.replace("6", "0"), "data.batch_size: should be greater than or equal to 1"),
+        (
+            BASE.replace("  batch_size: 6\n", ""),
+            "job.yaml:3: data.batch_size: this key is required",
+        ),
+        (BASE.replace("epochs: 2", ""), "train: set train.epochs or train.max_steps"),
+        (BASE.replace("step: toy.step\n", ""), "set `step`, or `criterion`"),
+        (BASE.replace("{_target_: toy.Net}", "toy.Net"), "job.yaml:1: model: should be a mapping"),
+        (BASE.replace("_target_: toy.Net", "target: toy.Net"), "model: needs `_target_`"),
+        (BASE + "scheduler: {_target_: a.b}", "train.scheduler_interval: with a scheduler"),
+        (BASE + "seed: ${env:UNSET_NAME}", "seed: the environment variable UNSET_NAME is not set"),
+        (BASE + "seed: ${steps}", "job.yaml:8: seed: unknown reference ${steps}"),
+        (BASE + "seed: ${total_steps}", "can be used only under"),
+        (BASE + "checkpoint: {store: 'ftp://x'}", "ftp:// is not supported"),
+        (BASE.replace("  batch", "\tbatch"), "job.yaml:5: found a tab"),
+        (BASE + "---\nseed: 1", "job.yaml:8: expected a single document"),
+        (BASE + "seed: !!python/name:os.system", "is not supported here"),
+        (BASE + "seed: &a [*a]", "does an alias contain itself?"),
+        ("# nothing", "not a config: it is empty"),
+    ],
+    ids=lambda value: value[-40:],
+)
+def test_mistakes_name_the_line_the_key_and_the_cause(load, text, message):
+    with pytest.raises(UsageError) as raised:
+        load(text)
+    assert message in str(raised.value)
+
+
+def test_runaway_aliases_are_refused(load):
+    levels = "".join(f"k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 10)}]\n" for n in range(1, 12))
+    with pytest.raises(UsageError, match="over 100,000 values"):
+        load(BASE + "k0: &k0 x\n" + levels)
+
+
+@pytest.mark.parametrize("override", ["lr", "=1", "a..b=1", "step.x=1", "seed=["])
+def test_bad_overrides_are_refused(load, override):
+    with pytest.raises(UsageError):
+        load(BASE, override)
+
+
+def test_the_same_config_in_other_clothes(load):
+    settings = load().settings
+    merged = BASE.replace("{_target_: toy.Points}", "{<<: {_target_: x}, _target_: toy.Points}")
+    as_json = json.dumps(settings.model_dump(), indent="\t")
+    for text in (BASE.replace("\n", "\r\n"), merged, as_json, BASE + "api:\n"):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+            assert load(text, encoding=encoding).settings == settings
+
+
+def test_paths_start_from_the_file_or_from_where_they_were_typed(load, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert load().run_dir == tmp_path / "runs" / "job"
+    assert load(BASE + "run_dir: out").run_dir == tmp_path / "out"
+    assert load(BASE, "run_dir=007").run_dir == tmp_path / "here" / "007"
+
+
+def test_text_from_the_environment_stays_text(load, monkeypatch):
+    monkeypatch.setenv("ROOT", "${total_steps}: [")
+    config = load(BASE, "model.path=${env:ROOT}/${total_steps}", r"model.raw=\${env:ROOT}")
+    model = config.resolved(("model",), config.settings.model, {"total_steps": 7})
+    assert (model["path"], model["raw"]) == ("${total_steps}: [/7", "${env:ROOT}")
+
+
+@pytest.mark.parametrize(
+    ("override", "changed"),
+    [
+        ("api.port=1", []),
+        ("train.epochs=9", []),
+        ("cluster.ranks_per_node=2", []),
+        ("data.num_workers=2", []),
+        ("data.shuffle=true", []),
+        ("optimizer.lr=0.0005", []),
+        ("data.shuffle=false", ["data.shuffle"]),
+        ("data.micro_batch_size=2", ["data.micro_batch_size"]),
+        ("model.depth=null", ["model.depth"]),
+        ("train.clip_norm=1", ["train.clip_norm"]),
+    ],
+)
+def test_what_counts_as_a_change(load, override, changed):
+    stored = json.loads(json.dumps(load().recorded()))
+    changes = config_changes(stored, load(BASE, override).recorded())
+    assert [change.key for change in changes] == changed

@@ -1,0 +1,189 @@
+"""All kinds of state come back from a buffer and from a checkpoint as they went in."""
+
+import collections
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from traind.core.catalog import Catalog, read_manifest
+from traind.core.manifest import Manifest, Origin, merge_shards
+from traind.core.progress import Progress
+from traind.core.store import FolderStore
+from traind.trainer.optimization import Optimization
+from traind.trainer.snapshot import codec
+from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
+from traind.trainer.snapshot.registry import Registry, balance
+from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot
+from traind.trainer.snapshot.writer import write_snapshot
+
+ORIGIN = Origin(config={}, facts={}, platform={})
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@pytest.fixture(params=["memory", "checkpoint"])
+def round_trip(request, tmp_path):
+    descriptor = os.memfd_create("test")
+
+    def round_trip(state):
+        registry = Registry(torch.nn.Module())
+        registry.add("thing", Holder(state))
+        capture, buffer = registry.capture(0, 1), Buffer(descriptor)
+        placed, size = lay_out(capture.tensors)
+        buffer.map(size)
+        for name, tensor in capture.tensors.items():
+            buffer.tensor(placed[name]).copy_(tensor)
+        buffer.write_index(Index(0, capture.state, placed, [], {}), size)
+        if request.param == "memory":
+            return SavedSnapshot([Buffer(descriptor)], ORIGIN).load(0)["thing"]
+        store = FolderStore(tmp_path / "store")
+        shards = write_snapshot(store, "1-1", [Buffer(descriptor)]).shards
+        head = {"id": "1-1", "run_id": "r", "generation": 1, "parent": None, "created": ""}
+        head |= {"reason": "final", "progress": Progress(), "origin": ORIGIN, "goodput": {}}
+        Catalog(store).commit(Manifest(**head, **merge_shards(shards)))
+        return SavedCheckpoint(store, read_manifest(store, "1-1")).load(0)["thing"]
+
+    yield round_trip
+    os.close(descriptor)
+
+
+def test_tensors_of_every_type_and_shape(round_trip):
+    types = "float64 float16 bfloat16 int64 int8 uint16 uint32 float8_e4m3fn complex64 bool"
+    state = {
+        f"{name}{shape}": (torch.rand(shape) * 100).to(getattr(torch, name))
+        for name in types.split()
+        for shape in [(), (3,), (0, 2), (2, 4), (600_001,)]
+    }
+    state["transposed"] = torch.rand(3, 5).T
+    state["expanded"] = torch.rand(1).expand(4)
+    loaded = round_trip(state)
+    assert list(loaded) == list(state)
+    for name, tensor in state.items():
+        assert (loaded[name].dtype, loaded[name].shape) == (tensor.dtype, tensor.shape)
+        raw = [t.contiguous().reshape(-1).view(torch.uint8) for t in (loaded[name], tensor)]
+        assert torch.equal(*raw), name
+
+
+def test_awkward_names_stay_apart_and_inside_the_store(round_trip, tmp_path):
+    names = [
+        "..",
+        "../../../up",
+        "a/b",
+        "a%2Fb",
+        "😀",
+        "",
+        "x" * 500,
+        "x" * 501,
+        "a.b",
+        "$",
+        "\udc80",
+    ]
+    state = {name: torch.full((300_000,), float(i)) for i, name in enumerate(names)}
+    state["a"] = {"b": torch.ones(2)}
+    torch.testing.assert_close(round_trip(state), state)
+    assert all(
+        "/checkpoints/1-1/" in str(f) for f in tmp_path.rglob("*") if f.stat().st_size > 10**6
+    )
+
+
+def test_tied_tensors_stay_tied_and_sparse_ones_sparse(round_trip):
+    weight = torch.rand(4)
+    sparse = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (3,), check_invariants=True)
+    loaded = round_trip({"a": weight, "b": weight.detach(), "part": weight[:2], "sparse": sparse})
+    assert loaded["a"] is loaded["b"]
+    assert torch.equal(loaded["part"], weight[:2])
+    assert (loaded["sparse"]._nnz(), loaded["sparse"].to_dense().tolist()) == (2, [0, 3, 0])
+
+
+def test_values_that_json_lacks(round_trip):
+    state = {
+        "counter": collections.Counter({3: 1, 8: 2}),
+        "ordered": collections.OrderedDict(b=1, a=(1, [2])),
+        "default": collections.defaultdict(list, {(1, 2): [3]}),
+        "deque": collections.deque([1.5], maxlen=3),
+        "floats": [float("nan"), float("-inf"), -0.0, 1e-320, 1 + 2j, 2**200],
+        "numpy": [
+            np.float32(0.1),
+            np.bool_(True),
+            np.arange(6.0).reshape(2, 3).T,
+            np.zeros((0, 2)),
+        ],
+        "generator": np.random.RandomState(1).get_state(),
+        "torch": [torch.Size([2]), torch.bfloat16, torch.device("cpu")],
+        "other": [b"\xff", bytearray(b"a"), range(1, 9, 2), {1}, frozenset([2]), Path("/a"), None],
+        "$": {"$": "tensor", "v": "x"},
+    }
+    assert repr(round_trip(state)) == repr(state)
+
+
+keys = st.integers() | st.text() | st.booleans() | st.none() | st.tuples(st.integers())
+trees = st.recursive(
+    keys | st.floats() | st.binary(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner),
+    max_leaves=12,
+)
+
+
+@given(trees)
+def test_any_tree_survives_strict_json(tree):
+    text = json.dumps(codec.encode(tree, (), None), allow_nan=False)
+    assert repr(codec.decode(json.loads(text), None)) == repr(tree)
+
+
+@pytest.mark.parametrize("value", [object(), len, np.array([None]), torch.empty(1, device="meta")])
+def test_what_cannot_be_saved_is_named(value):
+    with pytest.raises(codec.UnsavableError, match=r"cannot save thing\.a\.0"):
+        codec.encode({"a": [value]}, ("thing",), None)
+
+
+@given(st.dictionaries(st.text(), st.integers(0, 1000), min_size=1), st.integers(1, 5))
+def test_ranks_get_even_shares(sizes, ranks):
+    owners = balance(sizes, ranks)
+    loads = [sum(sizes[name] for name in sizes if owners[name] == rank) for rank in range(ranks)]
+    assert max(loads) - min(loads) <= max(sizes.values())
+    assert owners == balance(dict(reversed(sizes.items())), ranks)
+
+
+OPTIMIZERS = [
+    kind
+    for kind in vars(torch.optim).values()
+    if isinstance(kind, type) and kind.__name__ not in ("Optimizer", "LBFGS", "SparseAdam")
+]
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_torch_optimizer_goes_on_exactly(round_trip, kind, dtype):
+    def make(values):
+        weight = torch.nn.Parameter(values.clone())
+        return weight, Optimization(kind([weight], lr=0.1), None, {weight: "w"})
+
+    def take_steps(weight, optimization):
+        for _ in range(3):
+            weight.grad = weight.detach().sin()
+            optimization.optimizer.step()
+
+    first = make(torch.linspace(-2, 2, 12).reshape(3, 4).T.to(dtype))
+    take_steps(*first)
+    second = make(first[0].detach())
+    second[1].load_state_dict(round_trip(first[1].state_dict()))
+    take_steps(*first)
+    take_steps(*second)
+    assert torch.equal(first[0], second[0])
+    states = [pair[1].state_dict()["state"] for pair in (first, second)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
