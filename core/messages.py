@@ -64,6 +64,13 @@ class StartWriter:
 
 
 @dataclass(frozen=True)
+class Warm:
+    """torch is imported. `scratch` is a temporary folder, for whoever survives to remove."""
+
+    scratch: str
+
+
+@dataclass(frozen=True)
 class Forked:
     pid: int
 

@@ -43,6 +43,7 @@ class RunDirectory:
         self._address_file = self.path / "api.json"
         self._link_file = self.path / "run.json"
         self._lock_file = self.node / "lock"
+        self._published: Address | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -64,7 +65,8 @@ class RunDirectory:
                 yield
             finally:
                 with contextlib.suppress(OSError):
-                    self._address_file.unlink(missing_ok=True)
+                    if self.address() == self._published:  # another node may have taken over
+                        self._address_file.unlink(missing_ok=True)
                     for path in [] if self._link_file.exists() else made:
                         path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
 
@@ -104,6 +106,7 @@ class RunDirectory:
         return Address(**members) if members else None
 
     def publish(self, address: Address) -> None:
+        self._published = address
         write_file(self._address_file, json.dumps(asdict(address)).encode() + b"\n")
 
     def store_link(self) -> StoreLink | None:

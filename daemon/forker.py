@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 
 from traind.core import process
 from traind.core.channel import Channel
-from traind.core.messages import Forked, Launch, StartWriter
+from traind.core.messages import Forked, Launch, StartWriter, Warm
 from traind.daemon.link import ChildDied, ReplyLink
 
 output_log = logging.getLogger("traind.output")
@@ -23,7 +24,7 @@ class Forker:
     def __init__(self) -> None:
         self._server: subprocess.Popen[bytes] | None = None
         self._link: ReplyLink | None = None
-        self._is_warm = False
+        self._scratch: str | None = None
         self._lock = asyncio.Lock()
         # Children print through the daemon, so that a closed terminal cannot break their drain.
         self._output, self._output_end = os.pipe()
@@ -53,11 +54,10 @@ class Forker:
         """End every descendant."""
         if self._link and self._server:
             self._link.close()
-            if self._is_warm:
+            if self._scratch:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(self._server.wait, _EXIT_SECONDS)
-            self._server.kill()
-            self._server.wait()
+        self._bury()
         self.relay_output()
         if self._partial_line:
             output_log.info("%s", self._partial_line.decode(errors="replace"))
@@ -75,19 +75,26 @@ class Forker:
     async def _warm(self) -> ReplyLink:
         if self._link is None or self._link.closed.done():
             self._link = self._start()
-        if not self._is_warm:
+        if self._scratch is None:
             try:
-                await self._link.reply()
+                warm = await self._link.reply()
             except ChildDied:
                 raise ChildDied("the fork server died while it imported torch") from None
-            self._is_warm = True
+            assert isinstance(warm, Warm)
+            self._scratch = warm.scratch
         return self._link
 
-    def _start(self) -> ReplyLink:
+    def _bury(self) -> None:
         if self._server:
             self._server.kill()
             self._server.wait()
-        link, self._is_warm = ReplyLink("the fork server"), False
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._server = self._scratch = None
+
+    def _start(self) -> ReplyLink:
+        self._bury()
+        link = ReplyLink("the fork server")
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
         arguments = [str(link.child_descriptor), str(os.getpid())]
         with process.preemption_blocked():

@@ -62,10 +62,14 @@ class Chaos:
         self.folder, self.random = Path(folder), random.Random(f"{seed}/{ranks}")
         self.project = Project(self.folder / "struck", self.job | ENDLESS)
         self.landed, self.acknowledged = Counter(), 0
+        # What dies along with the fork server has nobody left to clean up after it.
+        self.seen, self.orphaned, self.excused = set(), set(), 0
         self.daemon = self.project.start()
 
+    def shared_memory(self, pids):
+        return [path for pid in pids for path in Path("/dev/shm").glob(f"torch_{pid}_*")]
+
     def run(self, faults):
-        shared_memory = set(Path("/dev/shm").iterdir())
         try:
             while self.landed.total() < faults:
                 for phase in self.random.sample(PHASES, len(PHASES)):
@@ -81,9 +85,12 @@ class Chaos:
             assert_same_run(self.project, reference)
             assert len(os.listdir(self.project.store / "checkpoints")) == 2  # noqa: PTH208
             assert not list(self.project.store.rglob("*.partial"))
-            wait_for(lambda: set(Path("/dev/shm").iterdir()) <= shared_memory, "/dev/shm to clear")
+            assert not self.shared_memory(self.seen - self.orphaned)
         finally:
             self.project.close()
+            for path in self.shared_memory(self.orphaned):
+                self.excused += 1
+                path.unlink()
         return length["train.max_steps"]
 
     def strike_in(self, phase):
@@ -100,9 +107,14 @@ class Chaos:
             if phase != "recovery":
                 self.spin_until(phase)
             with frozen(processes):
+                # An evaluation's loader workers may have been born since.
+                pids = {process.pid for process in self.project.processes()}
+                self.seen |= pids
                 if self.phase() == phase and self.hit(processes, *FAULTS[fault]):
                     break
         self.landed[phase, fault] += 1
+        if fault in ("kill everything", "kill the fork server"):
+            self.orphaned |= pids
         if FAULTS[fault][0] in ("daemon", "") or fault == "preempt a rank":
             self.restart(FAULTS[fault][1])
 
@@ -228,6 +240,7 @@ def main():
             chaos = Chaos(folder, ranks, options.seed)
             steps = chaos.run(options.faults / 2)
         print(f"{ranks} rank(s): exact after {steps} steps; {by_phase(chaos.landed)}", flush=True)
+        print(f"  /dev/shm files left by loaders that died with the fork server: {chaos.excused}")
         landed += chaos.landed
     print(f"\n{'':22}" + "".join(f"{phase:>10}" for phase in PHASES))
     for fault in FAULTS:

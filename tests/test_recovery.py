@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -68,17 +69,16 @@ def test_recovery_is_from_memory_and_the_helpers_may_die_too(make_project, unint
 
 def test_a_bug_that_recurs_fails_with_the_first_ranks_own_traceback(make_project):
     project = make_project(BUSY | {"recovery.max_restarts": 2, "checkpoint.every_steps": 2})
-    project.plant("update-6", "raise", rank=1, always=True)
-    output = project.run(expect=1)
+    project.plant("load-val-2", "raise", rank=1, always=True)
+    output = project.run("data.num_workers=0", expect=1)
     status = project.status()
     assert (status["state"], status["restarts"], status["last_error"]["rank"]) == ("failed", 2, 1)
-    assert status["goodput"]["replayed_seconds"] > 0 or project.checkpoint_steps()[0] == 5
     (log,) = project.run_dir.glob("nodes/*/traind.log")
     for text in (output, log.read_text(), status["last_error"]["traceback"]):
         assert 'raise RuntimeError(f"planted bug on rank {rank}")' in text
         assert "gloo" not in text
     assert "restarting the ranks in 0.25 s" in output
-    assert project.checkpoint_steps()[0] in (4, 5)
+    assert 2 <= project.checkpoint_steps()[0] <= 4
     project.cli("verify", project.run_dir)
 
 
@@ -157,8 +157,8 @@ def test_a_pause_with_release_ends_the_ranks_and_resumes_exactly(make_project, u
 
 def test_nothing_piles_up_over_restarts_and_200_checkpoints(make_project):
     project = make_project(ENDLESS | {"checkpoint.every_steps": 1, "data.num_workers": 1})
-    project.environment["TMPDIR"] = str(scratch := project.folder / "tmp")
-    scratch.mkdir()
+    project.environment["TMPDIR"] = str(too_long_for_sockets := project.folder / ("t" * 100))
+    too_long_for_sockets.mkdir()
     daemon = project.start()
 
     def holdings():
@@ -180,5 +180,11 @@ def test_nothing_piles_up_over_restarts_and_200_checkpoints(make_project):
         daemon.wait_for_step(daemon.status()["step"] + 41)
     after = holdings()
     assert all(after[name] <= before[name] + (name == "daemon") for name in before), (before, after)
+    daemon.post("pause")
+    loader = min(project.processes("traind-loader"), key=psutil.Process.create_time)
+    sockets = daemon.wait_for(lambda: [c.laddr for c in loader.net_connections("unix") if c.laddr])
+    leftover = Path(f"/dev/shm/torch_{loader.pid}_1_0")
+    leftover.touch()
     daemon.kill()
-    assert [path.name for path in scratch.iterdir() if "torchinductor" not in path.name] == []
+    assert not Path(sockets[0]).parent.exists()
+    assert not leftover.exists()

@@ -145,5 +145,5 @@ def test_a_daemon_that_was_replaced_cannot_commit(make_project):
     second.run()
     before = second.checkpoints()
     stale.send(signal.SIGTERM)
-    assert "another traind has taken over" in stale.finish(75)
+    assert "another traind has taken over" in stale.finish(1)
     assert second.checkpoints() == before

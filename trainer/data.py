@@ -92,14 +92,15 @@ class Data:
         parts = (next(self._stream) for _ in range(count))
         return Batch(self.batching.size_at(progress.position), count, parts)
 
-    def validation_rounds(self) -> Iterator[MicroBatch | None]:
-        """This rank's batches, padded with `None` so that every rank has as many rounds."""
-        ranks = self._group.size
-        share = self.batching.share(0, self.val_samples, self._group.rank, ranks)
+    @property
+    def validation_rounds(self) -> int:
+        """The most validation batches that any rank has."""
+        return len(self.batching.share(0, self.val_samples, 0, self._group.size))
+
+    def validation_batches(self) -> Iterator[MicroBatch]:
+        share = self.batching.share(0, self.val_samples, self._group.rank, self._group.size)
         requests = [_Request(0, part.start, list(part)) for part in share]
-        batches = self._load(self._val, "load validation", requests)
-        for _ in self.batching.share(0, self.val_samples, 0, ranks):
-            yield next(batches, None)
+        return self._load(self._val, "load validation", requests)
 
     def close(self) -> None:
         """End the workers. Left to the garbage collector, their queues would close first."""

@@ -19,9 +19,10 @@ def evaluate(job: Job, between_batches: Callable[[], None]) -> dict[str, float]:
     job.buffers.save()
     tally = Tally()
     job.task.eval()
-    for batch in job.data.validation_rounds():
+    batches = job.data.validation_batches()
+    for _ in range(job.data.validation_rounds):
         between_batches()
-        if batch is not None:
+        if batch := next(batches, None):
             seed_at(job.settings.seed, "evaluate", batch.position)
             with torch.no_grad():
                 output = job.task(batch)

@@ -11,17 +11,20 @@ import multiprocessing.util
 import os
 import shutil
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
 from traind.core import process
 from traind.core.channel import Channel
-from traind.core.messages import Forked, Launch, StartWriter
+from traind.core.messages import Forked, Launch, StartWriter, Warm
 
 _REAP_SECONDS = 1.0
+_LONGEST_TEMP_FOLDER = 70  # a socket's whole path may have 107 bytes
 
 
 def main(channel: Channel, daemon: int) -> NoReturn:
@@ -34,10 +37,9 @@ def main(channel: Channel, daemon: int) -> NoReturn:
 
     process.outlive_parent()
     process.adopt_orphans()
-    # Data loaders keep sockets here. With one folder for all, a killed rank leaves nothing behind.
-    scratch = multiprocessing.util.get_temp_dir()
+    scratch = _make_scratch()
     try:
-        channel.send(Forked(os.getpid()))
+        channel.send(Warm(scratch))
         while True:
             _reap()
             if channel.poll(_REAP_SECONDS):
@@ -47,7 +49,7 @@ def main(channel: Channel, daemon: int) -> NoReturn:
         pass
     finally:
         _kill_descendants()
-        shutil.rmtree(str(scratch), ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
@@ -96,10 +98,23 @@ def _fork(
     return child
 
 
-def _reap() -> None:
+def _make_scratch() -> str:
+    """Data loaders keep sockets here. With one folder for all, a killed rank leaves none behind."""
+    usual = tempfile.gettempdir()
+    if len(os.fsencode(usual)) > _LONGEST_TEMP_FOLDER:
+        tempfile.tempdir = "/tmp"
+    scratch = str(multiprocessing.util.get_temp_dir())
+    tempfile.tempdir = usual
+    return scratch
+
+
+def _reap(wait: bool = False) -> None:
     with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+        while pid := os.waitpid(-1, 0 if wait else os.WNOHANG)[0]:
+            wait = False
+            # A loader worker gives each batch a name for a moment, and may have been killed in it.
+            for leftover in Path("/dev/shm").glob(f"torch_{pid}_*"):
+                leftover.unlink(missing_ok=True)
 
 
 def _kill_descendants() -> None:
@@ -108,9 +123,7 @@ def _kill_descendants() -> None:
         for child in children:
             with contextlib.suppress(psutil.Error):
                 child.kill()
-        with contextlib.suppress(ChildProcessError):
-            os.wait()
-        _reap()
+        _reap(wait=True)
 
 
 if __name__ == "__main__":

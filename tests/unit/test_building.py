@@ -76,7 +76,7 @@ def test_datasets_that_split_at_random_agree(build):
     target = {"_target_": f"{__name__}.half"}
     job = build({"data.train": target | {"part": 0}, "data.val": target | {"part": 1}})
     train = [part.data for part in job.data.next_batch(job.progress).parts]
-    val = torch.cat([batch.data for batch in job.data.validation_rounds()])
+    val = torch.cat([batch.data for batch in job.data.validation_batches()])
     assert len(set(val.tolist())) == 10
     assert not set(train[0].tolist()) & set(val.tolist())
 

@@ -46,6 +46,7 @@ _THREADS = 4
 def write_shard(store: Store, folder: str, buffer: Buffer, index: Index) -> Shard:
     """Every file is durable on return."""
     os.environ.update(_KNOBS)
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torchsnapshot")
     app_state: dict[str, Any] = {}
     paths = {}
     for name, place in index.tensors.items():
