@@ -61,6 +61,7 @@ class Chaos:
         self.job = JOB | {"cluster.ranks_per_node": ranks}
         self.folder, self.random = Path(folder), random.Random(f"{seed}/{ranks}")
         self.project = Project(self.folder / "struck", self.job | ENDLESS)
+        self.project.slow_down()  # or the writer would never rest
         self.landed, self.acknowledged = Counter(), 0
         # What dies along with the fork server has nobody left to clean up after it.
         self.seen, self.orphaned, self.excused = set(), set(), 0
