@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from traind.core.errors import DamageError
 from traind.daemon.commands import ConflictError
 
 MEDIA_TYPE = "application/problem+json"
@@ -49,7 +50,8 @@ def install_handlers(app: FastAPI) -> None:
         return problem(409, str(error))
 
     @app.exception_handler(OSError)
-    async def unreadable(_: Request, error: OSError) -> JSONResponse:
+    @app.exception_handler(DamageError)
+    async def unreadable(_: Request, error: Exception) -> JSONResponse:
         return problem(503, f"cannot read the store: {error}")
 
     @app.exception_handler(Exception)

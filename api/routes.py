@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from traind import __version__
 from traind.api.guard import Guard
 from traind.api.problems import documented, install_handlers, problem
-from traind.api.views import Checkpoints, LearningRates, MetricHistory, Views
+from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, ProbeSteps, Views
 from traind.daemon.commands import Command, Commands
 from traind.daemon.run import Run
 from traind.daemon.status import Number, Status, live_status
@@ -100,6 +100,18 @@ def _reading_routes(views: Views, commands: Commands) -> APIRouter:
     async def checkpoints() -> Checkpoints:
         """Newest first."""
         return views.checkpoints()
+
+    @router.get("/probes")
+    async def probe_steps() -> ProbeSteps:
+        """The steps that have probes."""
+        return await views.probe_steps()
+
+    @router.get("/probes/{step}", responses=documented({404: "That step has no probes."}))
+    async def probes(step: int) -> Probes:
+        """Images are PNG and videos GIF, both in base64."""
+        if not (found := await views.probes(step)).probes:
+            raise HTTPException(404, f"there are no probes at step {step}")
+        return found
 
     @router.get("/commands/{id}", responses=documented({404: "No such command."}))
     async def command(id: str) -> Command:

@@ -1,10 +1,14 @@
 """The answers to reading requests. The routes and the offline client share them."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import BaseModel
 
+from traind.core import documents
+from traind.core.probes import Probe, ProbeSet, probe_key, stored_probes
 from traind.daemon.history import downsample
 from traind.daemon.records import Records
 from traind.daemon.status import CheckpointRecord, Number, Status
@@ -25,6 +29,20 @@ class Checkpoints(BaseModel):
     checkpoints: list[CheckpointRecord]
 
 
+class ProbeStep(BaseModel):
+    step: int
+    modes: list[str]
+
+
+class ProbeSteps(BaseModel):
+    steps: list[ProbeStep]
+
+
+class Probes(BaseModel):
+    step: int
+    probes: dict[str, Probe]
+
+
 @dataclass(frozen=True)
 class Views:
     records: Records
@@ -42,3 +60,24 @@ class Views:
         if max_points is not None:
             series = downsample(series, max_points)
         return MetricHistory(name=name, steps=series.steps, values=series.values)
+
+    async def probe_steps(self) -> ProbeSteps:
+        places = set(self.records.unwritten_probes.copy())
+        places.update(await asyncio.to_thread(stored_probes, self.records.store))
+        reached, modes = self.status().step, defaultdict(list)
+        for step, mode in sorted(places):
+            if step <= reached:  # later ones are from steps that will be replayed
+                modes[step].append(mode)
+        return ProbeSteps(
+            steps=[ProbeStep(step=step, modes=found) for step, found in modes.items()]
+        )
+
+    async def probes(self, step: int) -> Probes:
+        found: dict[str, Probe] = {}
+        for entry in (await self.probe_steps()).steps:
+            for mode in entry.modes if entry.step == step else []:
+                probes = self.records.unwritten_probes.get((step, mode)) or await asyncio.to_thread(
+                    documents.read, self.records.store, probe_key(step, mode), ProbeSet
+                )
+                found |= probes.probes
+        return Probes(step=step, probes=found)

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so the quick ones stay quick."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -27,8 +28,9 @@ RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A run directory, or a daemon's URL.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the API's answer as it is.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Wait = Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for the effect.")]
+CheckpointName = Annotated[str, typer.Option(metavar="ID|latest|best[:METRIC]")]
 _WAIT_SECONDS = 600.0
 
 
@@ -93,6 +95,43 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def template(
+    schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema instead.")] = False,
+) -> None:
+    """Print a config with every key explained."""
+    from traind.core.config import describe
+
+    print(json.dumps(describe.json_schema(), indent=2) if schema else describe.template().rstrip())
+
+
+@app.command()
+def report(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    depth: Annotated[int, typer.Option(min=1, help="How deep to list modules.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Show the model's parameters by module, and the operations and memory of one micro-batch."""
+    from traind.cli.model import show_report
+
+    show_report(config, overrides or [], depth, as_json)
+
+
+@app.command("eval")
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    checkpoint: CheckpointName = "latest",
+    split: Annotated[str | None, typer.Option(metavar="val|test", help="By default both.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Evaluate a checkpoint of the run, or the weights of `init_from` if there is no run yet."""
+    from traind.cli.model import show_evaluation
+
+    show_evaluation(config, overrides or [], checkpoint, split, as_json)
+
+
+@app.command()
 def drill(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -115,12 +154,13 @@ def drill(
 def export(
     run_dir: RunDir,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors or .pt file.")],
-    checkpoint: Annotated[str, typer.Option(metavar="ID|latest")] = "latest",
+    checkpoint: CheckpointName = "latest",
+    ema: Annotated[bool, typer.Option("--ema", help="Write the averaged weights.")] = False,
 ) -> None:
     """Write a checkpoint's weights to one file that the bare model loads."""
     from traind.cli.stored import export_checkpoint
 
-    export_checkpoint(run_dir, out, checkpoint)
+    export_checkpoint(run_dir, out, checkpoint, ema)
 
 
 @app.command()

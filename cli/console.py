@@ -49,6 +49,8 @@ class RunConsole(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage()
+        if rank := getattr(record, "rank", None):
+            line = f"[rank {rank}] {line}"
         if record.levelno >= logging.WARNING:
             line = f"{record.levelname.lower()}: {line}"
         if record.name != "traind.output" and record.levelno < logging.ERROR:
@@ -67,8 +69,10 @@ class RunConsole(logging.Handler):
     def _on_metrics(self, metrics: dict[str, float]) -> None:
         assert self._run is not None
         progress = self._run.progress
-        if any(name.startswith("val/") for name in metrics):
-            log.info("step %d/%d  %s", progress.step, progress.total_steps, text.pairs(metrics))
+        if any(name.startswith(("val", "test")) for name in metrics):
+            log.info(
+                "step %d/%s  %s", progress.step, progress.total_steps or "?", text.pairs(metrics)
+            )
         elif "train/loss" in metrics and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS
             log.info("%s", _describe(self._run), extra={"is_progress": True})
@@ -88,12 +92,12 @@ class RunConsole(logging.Handler):
 
 def _describe(run: Run) -> str:
     progress = run.progress
-    if not progress.total_steps:
+    if run.state == "starting" and not progress.step:
         return ""
-    parts = [f"step {progress.step}/{progress.total_steps}"]
+    parts = [f"step {progress.step}/{progress.total_steps or '?'}"]
     if "train/loss" in progress.metrics:
         parts.append(text.pairs({"train/loss": progress.metrics["train/loss"]}))
     if run.state == "running" and (rates := run.throughput.rates()):
         left = text.duration(max(0, progress.total_steps - progress.step) / rates[0])
-        parts.append(f"{rates[0]:.3g} steps/s  {left} left")
+        parts.append(f"{rates[0]:.3g} steps/s" + (f"  {left} left" if progress.total_steps else ""))
     return "  ".join(parts)

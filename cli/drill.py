@@ -64,6 +64,7 @@ class Stretch:
             "checkpoint={every_steps: 1, keep_last: 1, max_wait_seconds: 1e9}",
             "api={port: 0}",
             "recovery.max_restarts=1",
+            "tensorboard=false",
         ]
 
     @property

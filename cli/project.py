@@ -42,7 +42,7 @@ def write_starter(directory: Path, texts: Sequence[Path]) -> None:
 
 def check_config(file: Path, overrides: Sequence[str]) -> None:
     config = load_config(file, overrides)
-    from traind.trainer.check import check_job
+    from traind.trainer.inspection import check_job
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the user's code prints is not YAML
         run_values = check_job(config)

@@ -84,7 +84,13 @@ def _describe_status(status: Json) -> str:
         speed = (
             f"{rates['steps_per_second']:.3g} steps/s, {rates['samples_per_second']:.0f} samples/s"
         )
-        rows += [("speed", speed), ("time left", text.duration(status["eta_seconds"]))]
+        rows.append(("speed", speed))
+    if status["eta_seconds"] is not None:
+        rows.append(("time left", text.duration(status["eta_seconds"])))
+    for best in status["best"]:
+        rows.append(
+            (f"best {best['metric']}", f"{text.number(best['value'])} at step {best['step']}")
+        )
     if last := status["last_checkpoint"]:
         rows.append(("checkpoint", f"{last['id']} at step {last['step']} ({last['reason']})"))
     rows.append(("goodput", f"{spent['ratio']:.1%} of {text.duration(spent['wall_seconds'])}"))

@@ -8,6 +8,7 @@ import os
 import queue
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from traind.api.server import run_daemon
@@ -67,18 +68,22 @@ class _LogFile(logging.Handler):
         super().__init__()
         self.run: Run | None = None
         self._held: list[logging.LogRecord] = []
-        self._file: logging.Handler | None = None
+        self._files: dict[Path, logging.Handler] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         self._held.append(record)
         if self.run is None or not self.run.records.is_claimed:
             return
-        if self._file is None:
-            path = self.run.records.directory.log_file
-            self._file = logging.handlers.RotatingFileHandler(
+        main = self.run.records.directory.log_file
+        for held in self._held:
+            rank = getattr(held, "rank", None)
+            self._file(main if rank is None else main.with_name(f"rank-{rank}.log")).handle(held)
+        self._held.clear()
+
+    def _file(self, path: Path) -> logging.Handler:
+        if path not in self._files:
+            self._files[path] = file = logging.handlers.RotatingFileHandler(
                 path, "a", _LOG_FILE_BYTES, 1, "utf-8", delay=True, errors="replace"
             )
-            self._file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        for held in self._held:
-            self._file.handle(held)
-        self._held.clear()
+            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        return self._files[path]

@@ -6,22 +6,23 @@ from traind.cli import text
 from traind.core.catalog import Catalog, Checkpoint, commit_order, read_manifest
 from traind.core.errors import DamageError, TraindError, UsageError
 from traind.core.manifest import verify
+from traind.core.retention import is_best
 from traind.daemon.records import read_records
 
 _EXPORT_SUFFIXES = (".safetensors", ".pt", ".pth")
 
 
-def export_checkpoint(run_dir: Path, out: Path, wanted: str) -> None:
+def export_checkpoint(run_dir: Path, out: Path, wanted: str, ema: bool) -> None:
     if out.suffix not in _EXPORT_SUFFIXES:
         raise UsageError(f"{out}: the name must end in .safetensors or .pt")
-    _choose(read_records(run_dir).catalog, wanted)  # fail before the slow import
+    choose_checkpoint(read_records(run_dir).catalog, wanted)  # fail before the slow import
     from traind.trainer.export import export_weights
 
     while True:
         records = read_records(run_dir)
-        checkpoint = _choose(records.catalog, wanted)
+        checkpoint = choose_checkpoint(records.catalog, wanted)
         try:
-            export_weights(records.store, checkpoint.id, out)
+            export_weights(records.store, checkpoint.id, out, ema)
             break
         except DamageError as error:
             if not _was_pruned(run_dir, checkpoint.id):
@@ -50,8 +51,10 @@ def verify_checkpoints(run_dir: Path) -> None:
         raise TraindError(f"{len(damaged)} of {len(rows)} checkpoints are damaged")
 
 
-def _choose(catalog: Catalog, wanted: str) -> Checkpoint:
+def choose_checkpoint(catalog: Catalog, wanted: str) -> Checkpoint:
     good = {checkpoint.id: checkpoint for checkpoint in catalog.checkpoints}
+    if wanted.partition(":")[0] == "best":
+        return _best(catalog, wanted.partition(":")[2])
     if wanted == "latest":
         candidates = [*good, *(catalog.damaged.keys() - catalog.set_aside)]
         if not candidates:
@@ -62,6 +65,24 @@ def _choose(catalog: Catalog, wanted: str) -> Checkpoint:
     if wanted not in good:
         raise UsageError(f"there is no checkpoint '{wanted}'; there are latest, {', '.join(good)}")
     return good[wanted]
+
+
+def _best(catalog: Catalog, metric: str) -> Checkpoint:
+    """With no metric named, by the first in `checkpoint.best`."""
+    tracked = (
+        catalog.newest.origin.config.get("checkpoint", {}).get("best", []) if catalog.newest else []
+    )
+    for entry in tracked:
+        key = f"{entry['metric']}:{entry['mode']}"
+        holders = [
+            checkpoint for checkpoint in catalog.checkpoints if is_best(checkpoint.progress, key)
+        ]
+        if metric in ("", entry["metric"]) and holders:
+            return holders[-1]
+    names = ", ".join(entry["metric"] for entry in tracked) or "nothing"
+    raise UsageError(
+        f"no checkpoint is best{f' by {metric}' if metric else ''}; checkpoint.best tracks {names}"
+    )
 
 
 def _was_pruned(run_dir: Path, identifier: str) -> bool:

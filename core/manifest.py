@@ -11,7 +11,17 @@ from traind.core.progress import Progress
 from traind.core.store import Store
 
 Reason = Literal[
-    "steps", "epochs", "time", "request", "pause", "stop", "preempt", "failure", "final"
+    "steps",
+    "epochs",
+    "time",
+    "milestone",
+    "best",
+    "request",
+    "pause",
+    "stop",
+    "preempt",
+    "failure",
+    "final",
 ]
 
 
@@ -66,6 +76,7 @@ class Manifest(BaseModel):
     reason: str
     progress: Progress
     origin: Origin
+    metadata: dict[str, Any] = {}
     goodput: dict[str, float]
     state: dict[str, Any]
     """Rank 0's state by component, as typed JSON that refers to `tensors` by name."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from traind.core.config.loading import Config
 from traind.core.manifest import Origin, Reason, Shard
+from traind.core.probes import ProbeSet
 from traind.core.progress import Detour, Progress
 
 SLOTS = 2
@@ -44,16 +45,17 @@ class Launch:
 class RankFiles:
     channel: int
     stacks: int
+    output: int
     buffers: tuple[int, ...]
 
     def pack(self) -> list[int]:
-        return [self.channel, self.stacks, *self.buffers]
+        return [self.channel, self.stacks, self.output, *self.buffers]
 
     @staticmethod
     def unpack(descriptors: list[int]) -> list["RankFiles"]:
-        size = 2 + SLOTS
+        size = 3 + SLOTS
         groups = (descriptors[start : start + size] for start in range(0, len(descriptors), size))
-        return [RankFiles(channel, stacks, tuple(buffers)) for channel, stacks, *buffers in groups]
+        return [RankFiles(one[0], one[1], one[2], tuple(one[3:])) for one in groups]
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,11 @@ class Advanced:
     progress: Progress
     metrics: dict[str, float]
     samples: int = 0
+
+
+@dataclass(frozen=True)
+class Probed:
+    probes: ProbeSet
 
 
 @dataclass(frozen=True)

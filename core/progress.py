@@ -14,7 +14,9 @@ class Progress:
     epoch: int = 0
     position: int = 0
     """Samples of the current epoch that are behind us, over all ranks."""
+    epoch_started: bool = False
     total_steps: int = 0
+    """0 if it is not known, as with a stream that has no length."""
     step_offset: int = 0
     """Steps taken, less those that today's batch size and dataset would have needed."""
     evaluated_step: int | None = None
@@ -26,6 +28,8 @@ class Progress:
     finished: bool = False
     lr: dict[str, list[float]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    best: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """The step and the value, by `metric:mode`."""
 
     def has_reached(self, train: TrainConfig) -> bool:
         return self.epoch >= (train.epochs or math.inf) or self.step >= (
@@ -38,9 +42,13 @@ class Progress:
         return self.step, self.epoch, self.position, self.evaluated_step, self.finished
 
 
-def total_steps(train: TrainConfig, steps_per_epoch: int, step_offset: int) -> int:
-    by_epochs = None if train.epochs is None else train.epochs * steps_per_epoch + step_offset
-    return min(limit for limit in (by_epochs, train.max_steps) if limit is not None)
+def total_steps(train: TrainConfig, steps_per_epoch: int | None, step_offset: int) -> int:
+    by_epochs = train.epochs and steps_per_epoch and train.epochs * steps_per_epoch + step_offset
+    return min((limit for limit in (by_epochs, train.max_steps) if limit), default=0)
+
+
+def is_multiple(count: int, every: int | None) -> bool:
+    return every is not None and count > 0 and count % every == 0
 
 
 @dataclass(frozen=True)

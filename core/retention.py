@@ -2,21 +2,42 @@
 
 from collections.abc import Sequence
 
-from traind.core.progress import Progress
+from traind.core.config.schema import CheckpointConfig
+from traind.core.progress import Progress, is_multiple
 
 # The checkpoint kept for rollbacks moves forward once in this many steps.
 BASE_SPACING = 1000
 
 
-def kept(checkpoints: Sequence[Progress], keep_last: int, rollback_reach: int) -> set[int]:
+def is_best(progress: Progress, key: str) -> bool:
+    """Whether this state set the record for `key`, as of its own time."""
+    return key in progress.best and progress.best[key][0] == progress.step
+
+
+def is_milestone_step(progress: Progress, policy: CheckpointConfig) -> bool:
+    return progress.step in policy.keep_steps or is_multiple(progress.step, policy.keep_every_steps)
+
+
+def is_milestone_epoch(progress: Progress, policy: CheckpointConfig) -> bool:
+    return progress.position == 0 and is_multiple(progress.epoch, policy.keep_every_epochs)
+
+
+def kept(
+    checkpoints: Sequence[Progress], policy: CheckpointConfig, rollback_reach: int
+) -> set[int]:
     """The indices to keep among `checkpoints`, which are oldest first.
 
-    Beside the newest, keep a base from which any rollback can replay to its target, which lies at
+    Beside the newest, the best and the milestones, keep a base from which any rollback can replay to its target, which lies at
     most `rollback_reach` steps back, and the checkpoint that will be the next base. Step 0 needs
     none, since it can be built again.
     """
     indices = range(len(checkpoints))
-    keep = set(indices[-keep_last:])
+    keep = set(indices[-policy.keep_last :])
+    for best in policy.best:
+        keep.update([i for i in indices if is_best(checkpoints[i], best.key)][-1:])
+    by_step = {p.step: i for i, p in enumerate(checkpoints) if is_milestone_step(p, policy)}
+    by_epoch = {p.epoch: i for i, p in enumerate(checkpoints) if is_milestone_epoch(p, policy)}
+    keep.update(by_step.values(), by_epoch.values())
     if checkpoints and not checkpoints[-1].finished:
         newest = checkpoints[-1]
         line = max(0, newest.step - rollback_reach) // BASE_SPACING * BASE_SPACING

@@ -70,7 +70,6 @@ class Attempt:
         finally:
             node.orders.connect(None)
             await self._ranks.end()
-            node.forker.relay_output()
             node.slots.revoke()
             run.workers.clear()
             run.wake()
@@ -119,6 +118,9 @@ class Attempt:
                 self._on_advance(progress, metrics, samples)
             case m.Beat(phase, waiting):
                 self._on_beat(phase, waiting)
+            case m.Probed(probes):
+                run.records.add_probes(probes)
+                node.flush_soon()
             case m.Staging(slot):
                 node.slots.overwriting(slot)
             case m.Staged():
@@ -163,12 +165,12 @@ class Attempt:
         self._watchdog.heard("step")
         run.progress = progress
         run.phase = "paused" if self._launch.paused else "running"
-        run.records.history.rewind(progress.step)
+        run.records.rewind(progress.step)
         run.records.claim()
         run.goodput.switch("paused" if self._launch.paused else "useful")
         run.throughput.restart()
         self._node.flush_soon()
-        place = f"step {progress.step} of {progress.total_steps}"
+        place = f"step {progress.step} of {progress.total_steps or '?'}"
         if resume is None:
             log.info("starting at %s", place)
         else:
@@ -187,7 +189,7 @@ class Attempt:
         run.goodput.activity = "useful" if is_new else "replayed"
         run.goodput.spend(run.goodput.activity)
         run.progress, run.furthest_step = progress, max(run.furthest_step, progress.step)
-        run.records.history.add(progress.step, metrics)
+        run.records.add_metrics(progress.step, metrics)
         if samples:
             run.throughput.stepped(samples)
         self._watchdog.heard("step")

@@ -155,6 +155,7 @@ class Checkpointer:
                 reason=reason,
                 progress=staged.progress,
                 origin=staged.origin,
+                metadata=staged.origin.config.get("checkpoint", {}).get("metadata", {}),
                 goodput=goodput,
                 **merge_shards(written.shards),
             )
@@ -184,6 +185,6 @@ class Checkpointer:
         catalog, settings = self._records.catalog, self._run.config.settings
         progress = [checkpoint.progress for checkpoint in catalog.checkpoints]
         reach = rollback_reach(settings.recovery)
-        kept = retention.kept(progress, settings.checkpoint.keep_last, reach)
+        kept = retention.kept(progress, settings.checkpoint, reach)
         catalog.forget([c.id for index, c in enumerate(catalog.checkpoints) if index not in kept])
         catalog.sweep()

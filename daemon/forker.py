@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import shutil
 import subprocess
@@ -13,10 +12,8 @@ from traind.core import process
 from traind.core.channel import Channel
 from traind.core.messages import Forked, Launch, StartWriter, Warm
 from traind.daemon.link import ChildDied, ReplyLink
+from traind.daemon.output import Output
 
-output_log = logging.getLogger("traind.output")
-
-_LONGEST_LINE = 1 << 16
 _EXIT_SECONDS = 5.0
 
 
@@ -26,11 +23,7 @@ class Forker:
         self._link: ReplyLink | None = None
         self._scratch: str | None = None
         self._lock = asyncio.Lock()
-        # Children print through the daemon, so that a closed terminal cannot break their drain.
-        self._output, self._output_end = os.pipe()
-        self._partial_line = b""
-        os.set_blocking(self._output, False)
-        asyncio.get_running_loop().add_reader(self._output, self.relay_output)
+        self._output = Output()
 
     async def warm(self) -> ReplyLink:
         """Start the server unless it runs, and wait until it has imported torch."""
@@ -58,19 +51,7 @@ class Forker:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(self._server.wait, _EXIT_SECONDS)
         self._bury()
-        self.relay_output()
-        if self._partial_line:
-            output_log.info("%s", self._partial_line.decode(errors="replace"))
-
-    def relay_output(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            *lines, rest = (self._partial_line + os.read(self._output, 1 << 20)).split(b"\n")
-            if len(rest) > _LONGEST_LINE:
-                lines, rest = [*lines, rest], b""
-            self._partial_line = rest
-            for line in lines:
-                # Of a line that a progress bar has redrawn, only the last state counts.
-                output_log.info("%s", line.rstrip().rpartition(b"\r")[2].decode(errors="replace"))
+        self._output.close()
 
     async def _warm(self) -> ReplyLink:
         if self._link is None or self._link.closed.done():
@@ -102,8 +83,8 @@ class Forker:
                 [sys.executable, "-P", "-u", "-m", "traind.trainer.forkserver", *arguments],
                 env={**os.environ, "PYTHONHASHSEED": hash_seed if hash_seed.isdecimal() else "0"},
                 stdin=subprocess.DEVNULL,
-                stdout=self._output_end,
-                stderr=self._output_end,
+                stdout=self._output.child_end,
+                stderr=self._output.child_end,
                 pass_fds=[link.child_descriptor],
                 process_group=0,
             )

@@ -10,6 +10,7 @@ from traind.core import process
 from traind.core.messages import Launch, RankFiles
 from traind.daemon.forker import Forker
 from traind.daemon.link import Link
+from traind.daemon.output import Output
 
 _STACK_SECONDS = 2.0
 _DEATH_SECONDS = 30.0
@@ -23,6 +24,7 @@ class Ranks:
         self._launcher = Link(functools.partial(on_message, -1))
         self._links = [Link(functools.partial(on_message, rank)) for rank in range(len(buffers))]
         self._stack_files = [os.memfd_create("traind-stacks") for _ in buffers]
+        self._outputs = [Output(rank) for rank in range(len(buffers))]
         self._group: int | None = None
 
     @property
@@ -31,10 +33,11 @@ class Ranks:
 
     async def start(self, forker: Forker, launch: Launch) -> None:
         descriptors = [self._launcher.child_descriptor]
-        for link, stacks, buffers in zip(
-            self._links, self._stack_files, self._buffers, strict=True
-        ):
-            descriptors += RankFiles(link.child_descriptor, stacks, buffers).pack()
+        for rank, link in enumerate(self._links):
+            stacks, output = self._stack_files[rank], self._outputs[rank].child_end
+            descriptors += RankFiles(
+                link.child_descriptor, stacks, output, self._buffers[rank]
+            ).pack()
         try:
             self._group = await forker.fork(launch, descriptors)
         finally:
@@ -73,3 +76,5 @@ class Ranks:
                 link.close()
             for descriptor in self._stack_files:
                 os.close(descriptor)
+            for output in self._outputs:
+                output.close()

@@ -8,16 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from traind.core import documents
 from traind.core.catalog import Catalog, commit_order
 from traind.core.errors import TraindError, UsageError
+from traind.core.probes import ProbeSet, probe_key
 from traind.core.rundir import RunDirectory, StoreLink
 from traind.core.store import Store, open_store
 from traind.daemon import journal
 from traind.daemon.history import History
 from traind.daemon.journal import End, Event, Journal, Start
+from traind.daemon.tensorboard import TensorBoard
 
 log = logging.getLogger("traind")
 T = TypeVar("T")
+
+_MAX_UNWRITTEN_PROBES = 1000
 
 
 class Records:
@@ -38,6 +43,8 @@ class Records:
         generations = [*(e.generation for e in entries), *(commit_order(i)[0] for i in identifiers)]
         self.generation = max(generations, default=0) + 1
         self.history = History(store, self.run_id, cache_file)
+        self.tensorboard: TensorBoard | None = None
+        self.unwritten_probes: dict[tuple[int, str], ProbeSet] = {}
         self.is_claimed = False
         self._is_tidy = False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
@@ -65,6 +72,24 @@ class Records:
         self.claim()
         self.journal.append(self.run_id, self.generation, event)
 
+    def rewind(self, step: int) -> None:
+        self.history.rewind(step)
+        if self.tensorboard:
+            self.tensorboard.rewind(step)
+
+    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self.history.add(step, metrics)
+        if self.tensorboard:
+            self.tensorboard.add_metrics(step, metrics)
+
+    def add_probes(self, probes: ProbeSet) -> None:
+        if len(self.unwritten_probes) >= _MAX_UNWRITTEN_PROBES:
+            log.warning("storage is behind, so the probes of step %d are dropped", probes.step)
+            return
+        self.unwritten_probes[probes.step, probes.mode] = probes
+        if self.tensorboard:
+            self.tensorboard.add_probes(probes)
+
     async def flush(self) -> None:
         self.claim()
         self.history.seal()
@@ -82,6 +107,12 @@ class Records:
             self.catalog.sweep()
             self._is_tidy = True
         self.history.flush()
+        for place, probes in self.unwritten_probes.copy().items():
+            self.store.put(probe_key(*place), documents.encode(probes))
+            if self.unwritten_probes[place] is probes:
+                del self.unwritten_probes[place]
+        if self.tensorboard:
+            self.tensorboard.flush()
 
 
 def read_records(path: Path) -> Records:
@@ -140,7 +171,7 @@ def _carry_over(old: Store, new: Store) -> bool:
         if len(old_entries) <= len(new_entries):
             return False
         log.info("copying the run from %s to %s", old.location(), new.location())
-        keys = [*old.list("checkpoints"), *old.list("history")]
+        keys = [*old.list("checkpoints"), *old.list("history"), *old.list("probes")]
         # The journal goes last: once it is whole, so is the copy.
         for key in [*sorted(keys, key=lambda key: key.endswith(".json")), *old_entries]:
             new.put(key, old.get(key))

@@ -13,6 +13,7 @@ from traind.core.progress import Progress
 from traind.daemon.accounting import Goodput, Throughput
 from traind.daemon.journal import Failure, FailureKind, Outcome, now
 from traind.daemon.records import Records
+from traind.daemon.tensorboard import TensorBoard
 
 log = logging.getLogger("traind")
 
@@ -25,6 +26,8 @@ class Run:
 
     def __init__(self, config: Config, records: Records, accept_changes: bool) -> None:
         self.config, self.records, self.accept_changes = config, records, accept_changes
+        if config.settings.tensorboard:
+            records.tensorboard = TensorBoard(records.directory.path / "tensorboard")
         newest = records.catalog.newest
         self.progress = newest.progress if newest else Progress()
         self.furthest_step = self.progress.step

@@ -33,6 +33,7 @@ class CheckpointRecord(BaseModel):
     bytes: int
     reason: str
     created: str
+    metrics: dict[str, Number]
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "CheckpointRecord":
@@ -41,6 +42,7 @@ class CheckpointRecord(BaseModel):
             epoch=checkpoint.progress.epoch,
             **{name: getattr(checkpoint, name) for name in ("id", "location", "bytes", "reason")},
             created=checkpoint.created,
+            metrics=checkpoint.progress.metrics,
         )
 
 
@@ -75,14 +77,22 @@ class TimeSpent(BaseModel):
         return TimeSpent(**seconds, wall_seconds=wall, ratio=totals["useful"] / (active or 1))
 
 
+class Best(BaseModel):
+    metric: str
+    mode: str
+    step: int
+    value: float
+
+
 class Status(BaseModel):
     run_id: str
     state: State
     step: int
-    total_steps: int | None = Field(description="Null until the datasets have been built once.")
+    total_steps: int | None = Field(description="Null while it is not known.")
     epoch: int
     lr: dict[str, list[Number]]
     metrics: dict[str, Number]
+    best: list[Best]
     last_checkpoint: CheckpointRecord | None
     restarts: int = Field(description="Restarts of the ranks by this daemon.")
     skipped_batches: int
@@ -102,7 +112,8 @@ def live_status(run: Run) -> Status:
     ]
     if run.state == "running" and (rates := run.throughput.rates()):
         status.throughput = Rates(steps_per_second=rates[0], samples_per_second=rates[1])
-        status.eta_seconds = max(0, run.progress.total_steps - run.progress.step) / rates[0]
+        if run.progress.total_steps:
+            status.eta_seconds = max(0, run.progress.total_steps - run.progress.step) / rates[0]
     return status
 
 
@@ -136,6 +147,10 @@ def _status(
         epoch=progress.epoch,
         lr=progress.lr,
         metrics=progress.metrics,
+        best=[
+            Best(metric=key.rpartition(":")[0], mode=key.rpartition(":")[2], step=step, value=value)
+            for key, (step, value) in progress.best.items()
+        ],
         last_checkpoint=CheckpointRecord.of(newest) if newest else None,
         restarts=restarts,
         skipped_batches=progress.skipped_batches,

@@ -1,7 +1,10 @@
 """How ranks hear the daemon's wishes, agree on them, and act at the same step."""
 
+import contextlib
+import math
 import signal
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -13,11 +16,15 @@ from traind.core.messages import (
     Deferred,
     Grant,
     Order,
+    Probed,
     Resumed,
     Signalled,
     Staged,
     Staging,
 )
+from traind.core.progress import is_multiple
+from traind.trainer.features import probes
+from traind.trainer.features.best import note_records
 from traind.trainer.job import Job
 from traind.trainer.snapshot.staging import Stager
 
@@ -66,16 +73,36 @@ class Control:
             self._channel.send(message)
 
     def advanced(self, metrics: dict[str, float], samples: int = 0) -> None:
-        self._job.note(metrics)
-        self.report(Advanced(self._job.progress, metrics, samples))
+        job = self._job
+        if job.hooks.are_present:
+            metrics = metrics | job.group.exchange(job.hooks.take_logged())[0]
+        job.note(metrics)
+        if note_records(job.config, job.progress, metrics):
+            self.schedule_checkpoint("best")
+        self.report(Advanced(job.progress, metrics, samples))
         if samples:
             self._stager.rehearse_once(self._slot)
 
+    @contextlib.contextmanager
+    def probing(self, mode: str) -> Iterator[None]:
+        job, wanted = self._job, self._job.settings.probes
+        is_due = wanted and (
+            mode != "train" or is_multiple(job.progress.step + 1, wanted.every_steps)
+        )
+        step = job.progress.step + (mode == "train")
+        probes.start(wanted if is_due else None)
+        yield
+        if recorded := probes.finish(job.group, step, mode):
+            self.report(Probed(recorded))
+
     def schedule_checkpoint(self, reason: Reason) -> None:
-        """Take one at the next boundary. One that is late already holds nothing up again."""
-        if self._wanted is None or self._wanted.reason not in ("steps", "epochs"):
-            patience = self._job.settings.checkpoint.max_wait_seconds
-            self._want(reason).wait_until = time.monotonic() + patience
+        """Take one at the next boundary between steps."""
+        is_late = self._wanted and self._wanted.reason in ("steps", "epochs")
+        wanted = self._want(reason)
+        if reason in ("best", "milestone"):  # no later step can stand in for these
+            wanted.wait_until = math.inf
+        elif not is_late and wanted.wait_until is None:
+            wanted.wait_until = time.monotonic() + self._job.settings.checkpoint.max_wait_seconds
 
     def pause(self) -> None:
         self._paused = True
@@ -92,6 +119,9 @@ class Control:
         waited = False
         while True:
             self._agree()
+            # One that was scheduled for this step waits for the step's evaluation, and has it too.
+            if self._wanted and phase != "step" and self._can_wait(self._wanted):
+                break
             if self._wanted and self._slot is not None:
                 self._stage(self._wanted, self._slot)
             if self._leaving and not self._wanted:
@@ -106,6 +136,10 @@ class Control:
                 self._channel.poll(_BEAT_SECONDS)
         if waited or phase != "step":
             self.report(Beat(phase))
+
+    def _can_wait(self, wanted: _Wanted) -> bool:
+        is_scheduled = wanted.reason in ("steps", "epochs", "milestone", "best")
+        return is_scheduled and not (wanted.orders or self._paused or self._leaving)
 
     def _agree(self) -> None:
         news: list[object] = []

@@ -1,32 +1,63 @@
-"""One pass over the validation set."""
+"""One pass over the validation or the test set."""
 
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
+from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.job import Job
 from traind.trainer.metrics import Tally, means, merge
 from traind.trainer.seeding import seed_at
 
 
-def evaluate(job: Job, between_batches: Callable[[], None]) -> dict[str, float]:
+def evaluate(job: Job, split: str, between_batches: Callable[[], None]) -> dict[str, float]:
     """Each sample counts once, on any number of ranks. Every rank must call this.
 
     Between batches the state is that from before the evaluation, so a snapshot may be taken there;
     a run that resumes from it evaluates again from the start.
     """
-    job.group.broadcast_buffers(job.task)
-    job.buffers.save()
-    tally = Tally()
+    wanted = job.settings.ema.evaluate if job.settings.ema else "live"
+    models = {} if wanted == "ema" else {split: job.task.model}
+    if job.ema and wanted != "live":
+        models[f"{split}_ema"] = job.ema.module
+    metrics: dict[str, float] = {}
     job.task.eval()
-    batches = job.data.validation_batches()
-    for _ in range(job.data.validation_rounds):
-        between_batches()
-        if batch := next(batches, None):
-            seed_at(job.settings.seed, "evaluate", batch.position)
-            with torch.no_grad():
-                output = job.task(batch)
-            tally.add(output.values, output.weight)
-            job.buffers.restore()
+    with job.hooks.held():
+        for mode, model in models.items():
+            metrics |= _one_pass(job, split, mode, model, between_batches)
     job.task.train()
-    return means(merge(job.group.exchange(tally.sums())), "val")
+    return metrics
+
+
+def _one_pass(
+    job: Job, split: str, mode: str, model: nn.Module, between_batches: Callable[[], None]
+) -> dict[str, float]:
+    involved = nn.ModuleList([job.task, model])
+    job.group.broadcast_buffers(involved)
+    buffers, tally, hooks = BufferGuard(involved), Tally(), job.hooks
+    buffers.save()
+    for metric in job.set_metrics:
+        metric.reset()
+    hooks.call("before_epoch", model, mode)
+    with torch.no_grad():
+        for batch in job.data.held_out[split].evaluation_batches(between_batches):
+            hooks.call("before_step", model, mode, position=batch.position)
+            seed_at(job.settings.seed, "evaluate", batch.position)
+            outputs = [job.task(step, batch, model) for step in job.task.steps.evaluate]
+            logged = {name: value for output in outputs for name, value in output.logged.items()}
+            if len(outputs) > 1:
+                logged["loss"] = sum(output.logged.get("loss", 0.0) for output in outputs)
+            tally.add(logged, outputs[0].weight)
+            for metric in job.set_metrics:
+                returned = {k: v for output in outputs for k, v in output.returned.items()}
+                metric.update(returned, batch.position)
+            if hooks.wants("after_step"):
+                values = {f"{mode}/{name}": float(value) for name, value in logged.items()}
+                hooks.call("after_step", model, mode, values, batch.position)
+            buffers.restore()
+    metrics = means(merge(job.group.exchange(tally.sums())), mode)
+    for metric in job.set_metrics:
+        metrics |= {f"{mode}/{name}": value for name, value in metric.compute(job.group).items()}
+    hooks.call("after_epoch", model, mode, metrics)
+    return metrics

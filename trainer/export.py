@@ -13,9 +13,14 @@ from traind.core.store import Store
 from traind.trainer.snapshot.restore import SavedCheckpoint
 
 
-def export_weights(store: Store, checkpoint: str, out: Path) -> None:
+def export_weights(store: Store, checkpoint: str, out: Path, ema: bool = False) -> None:
     saved = SavedCheckpoint(store, read_manifest(store, checkpoint))
-    state = saved.load_components(["model"])["model"]
+    component = "ema" if ema else "model"
+    if component not in saved.components:
+        raise UsageError(
+            f"--ema: checkpoint {checkpoint} has no averaged weights; its run set no `ema`"
+        )
+    state = saved.load_components([component])[component]
     partial = out.with_name(f".{out.name}.{os.getpid()}")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -44,6 +44,13 @@ class Group:
                 return [pickle.loads(row[_SIZE_BYTES:]) for row in rows]
             self._capacity = 2 * needed
 
+    def gather(self, value: T) -> list[T]:
+        """Like `exchange`, for values that are large and rare."""
+        gathered = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, value, group=self._control)
+        return gathered
+
     def broadcast_buffers(self, module: torch.nn.Module) -> None:
         """Give every rank the buffers of rank 0, which are the live ones under DDP."""
         if self.size > 1:

@@ -11,8 +11,9 @@ from typing import Any
 
 from traind.core.config.loading import Config
 from traind.core.config.reader import KeyPath
-from traind.core.config.references import leaves
+from traind.core.config.references import RUN_VALUES, leaves
 from traind.core.errors import UsageError, suggestion
+from traind.core.extras import install_hint
 from traind.trainer.seeding import seed_plainly
 from traind.trainer.tracebacks import summary, user_traceback
 
@@ -27,20 +28,36 @@ class Builder:
         self.run_values: dict[str, int] = {}
 
     def build(
-        self, path: KeyPath, spec: Mapping[str, Any], *first: Any, optimizer: Any = None
+        self, path: KeyPath, spec: Mapping[str, Any], *first: Any, given: Mapping[str, Any] = {}
     ) -> Any:
         """Call the target at `path`, with `first` before the config's own arguments.
 
-        Nested targets whose first parameter is `optimizer` receive that. Every call starts from
+        A target at any depth whose first parameter is named in `given` receives that value. Every call starts from
         the same seed, so that two datasets which each call `random_split` agree on the split.
         """
+        for name in RUN_VALUES:
+            for key in [] if name in self.run_values else self._config.keys_that_use(name):
+                if key[: len(path)] == path:
+                    raise self._error(key, f"${{{name}}} is not known: data.train has no length")
         spec = self._config.resolved(path, spec, self.run_values)
         for key, name in leaves(spec, path):
             if key[-1] == "_target_":
                 self.locate(key, name)  # an import may draw random numbers, so it comes first
         seed_plainly(self._config.settings.seed)
         # Hydra users mark the optimizer as partial, to hand it the parameters later.
-        return self._call(path, {**spec, "_partial_": False} if first else spec, first, optimizer)
+        return self._call(path, {**spec, "_partial_": False} if first else spec, first, given)
+
+    def function(self, path: KeyPath, spec: str | Mapping[str, Any] | None) -> Any:
+        """A function by its dotted name, or a callable object that is built."""
+        if spec is None or isinstance(spec, str):
+            return None if spec is None else self.locate(path, spec)
+        built = self.build(path, spec)
+        self.expect(path, built, callable(built), "callable")
+        return built
+
+    def expect(self, path: KeyPath, built: Any, fits: bool, wanted: str) -> None:
+        if not fits:
+            raise self._error(path, f"it gave a {type(built).__name__}, which is not {wanted}")
 
     def locate(self, path: KeyPath, name: Any) -> Callable[..., Any]:
         """The class or function with this dotted name."""
@@ -76,41 +93,47 @@ class Builder:
                 return None
             folder = self._config.folder
             hint = suggestion(module, [file.stem for file in folder.glob("*.py")])
+            hint = install_hint(module) or hint
             cause = f"no module named '{module}' in {folder} or among the installed packages{hint}"
             raise self._error(path, cause) from None
 
-    def _value(self, path: KeyPath, value: Any, optimizer: Any) -> Any:
+    def _value(self, path: KeyPath, value: Any, given: Mapping[str, Any]) -> Any:
         if isinstance(value, dict) and "_target_" in value:
-            return self._call(path, value, (), optimizer)
+            return self._call(path, value, (), given)
         if isinstance(value, dict):
-            return {key: self._value((*path, key), item, optimizer) for key, item in value.items()}
+            return {key: self._value((*path, key), item, given) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._value((*path, i), item, optimizer) for i, item in enumerate(value)]
+            return [self._value((*path, i), item, given) for i, item in enumerate(value)]
         return value
 
     def _call(
-        self, path: KeyPath, spec: Mapping[str, Any], first: tuple[Any, ...], optimizer: Any
+        self,
+        path: KeyPath,
+        spec: Mapping[str, Any],
+        first: tuple[Any, ...],
+        given: Mapping[str, Any],
     ) -> Any:
         name = spec["_target_"]
         target = self.locate((*path, "_target_"), name)
         parameters = _parameters(target)
-        if optimizer is not None and not first and list(parameters or ())[:1] == ["optimizer"]:
-            first = (optimizer,)
+        wanted = next(iter(parameters or ()), "")
+        if not first and wanted in given and wanted not in spec:
+            first = (given[wanted],)
         if not isinstance(spec.get("_args_", []), list):
             raise self._error((*path, "_args_"), "should be a list")
         if not isinstance(spec.get("_partial_", False), bool):
             raise self._error((*path, "_partial_"), "should be true or false")
-        given = {key: value for key, value in spec.items() if key not in _SPECIAL_KEYS}
-        self._check_arguments(path, name, parameters, given)
+        named = {key: value for key, value in spec.items() if key not in _SPECIAL_KEYS}
+        self._check_arguments(path, name, parameters, named)
 
-        arguments = [*first, *self._value((*path, "_args_"), spec.get("_args_", []), optimizer)]
-        keywords = self._value(path, given, optimizer)
+        arguments = [*first, *self._value((*path, "_args_"), spec.get("_args_", []), given)]
+        keywords = self._value(path, named, given)
         if spec.get("_partial_"):
             return functools.partial(target, *arguments, **keywords)
         try:
             return target(*arguments, **keywords)
         except (Exception, SystemExit) as error:
-            culprit = _suspect(given, parameters or {}, error)
+            culprit = _suspect(named, parameters or {}, error)
             raise self._failure((*path, *culprit), f"{name} failed", error) from None
 
     def _check_arguments(
@@ -139,7 +162,10 @@ class Builder:
 
     def _failure(self, path: KeyPath, what: str, error: BaseException) -> UsageError:
         trace = user_traceback(error)
-        return self._error(path, f"{what}: {summary(error)}" + (f"\n{trace}" if trace else ""))
+        hint = install_hint(error.name) if isinstance(error, ModuleNotFoundError) else ""
+        return self._error(
+            path, f"{what}: {summary(error)}{hint}" + (f"\n{trace}" if trace else "")
+        )
 
     def _error(self, path: KeyPath, cause: str) -> UsageError:
         return self._config.source.error(path, cause.rstrip())

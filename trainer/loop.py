@@ -6,73 +6,97 @@ had been here all along.
 
 from collections.abc import Sequence
 
-from traind.core.progress import Detour
+from traind.core import retention
+from traind.core.manifest import Reason
+from traind.core.progress import Detour, is_multiple
 from traind.trainer.control import Control
 from traind.trainer.divergence import pass_over_batch, respond_to_bad_batch
 from traind.trainer.evaluation import evaluate
 from traind.trainer.job import Job
-from traind.trainer.step import BadBatch, advance_scheduler, train_step
+from traind.trainer.step import BadBatch, advance_schedulers, train_step
 
 
 def train(job: Job, control: Control, detours: Sequence[Detour] = ()) -> None:
     """Train until the run is complete or the ranks agree to leave. Both end in `Exit`."""
-    progress, checkpoint = job.progress, job.settings.checkpoint
+    progress = job.progress
     while not job.is_complete:
         control.boundary()
         step, epoch = progress.step, progress.epoch
-
-        if not job.epoch_is_used_up and not _evaluation_is_owed(job):
+        if not job.epoch_is_used_up and not _validation_is_due(job):
             _use_next_batch(job, control, detours)
-        if _evaluation_is_owed(job):
-            _evaluate(job, control)
+        if reason := progress.step > step and _checkpoint_for_step(job):
+            control.schedule_checkpoint(reason)
+        if _validation_is_due(job):
+            _evaluate(job, control, "val")
         if job.epoch_is_used_up:
             _end_epoch(job, control)
+        if reason := progress.epoch > epoch and _checkpoint_for_epoch(job):
+            control.schedule_checkpoint(reason)
 
-        if job.is_complete:
-            break
-        if progress.epoch > epoch and _is_multiple(progress.epoch, checkpoint.every_epochs):
-            control.schedule_checkpoint("epochs")
-        elif progress.step > step and _is_multiple(progress.step, checkpoint.every_steps):
-            control.schedule_checkpoint("steps")
-
-    _evaluate(job, control)
+    if progress.evaluated_step != progress.step:
+        _evaluate(job, control, "val")
+    _evaluate(job, control, "test")
+    job.hooks.call("after_run", job.task.model, metrics=progress.metrics)
+    control.advanced({})
     progress.finished = True
     control.leave("final")
 
 
 def _use_next_batch(job: Job, control: Control, detours: Sequence[Detour]) -> None:
-    if any(detour.covers(job.progress) for detour in detours):
-        pass_over_batch(job, control)
+    progress, model = job.progress, job.task.model
+    if not progress.epoch_started:
+        progress.epoch_started = True
+        job.hooks.call("before_epoch", model)
+    if any(detour.covers(progress) for detour in detours):
+        pass_over_batch(job, control, job.data.train.pass_over(progress))
         return
-    batch = job.data.next_batch(job.progress)
-    outcome = train_step(job, batch)
+    batch = job.data.train.next_batch(progress)
+    if batch.size == 0:  # a stream has run out
+        return
+    with control.probing("train"):
+        job.hooks.call("before_step", model)
+        outcome = train_step(job, batch)
+        if not isinstance(outcome, BadBatch):
+            job.hooks.call("after_step", model, metrics=outcome)
     if isinstance(outcome, BadBatch):
-        respond_to_bad_batch(job, control, outcome)
+        respond_to_bad_batch(job, control, outcome, batch.size)
     else:
         control.advanced(outcome, batch.size)
 
 
-def _evaluation_is_owed(job: Job) -> bool:
-    progress, every = job.progress, job.settings.eval
-    ends_epoch = job.epoch_is_used_up and _is_multiple(progress.epoch + 1, every.every_epochs)
-    due = ends_epoch or _is_multiple(progress.step, every.every_steps)
-    return due and job.data.val_samples > 0 and progress.evaluated_step != progress.step
-
-
-def _evaluate(job: Job, control: Control) -> None:
-    if job.data.val_samples and job.progress.evaluated_step != job.progress.step:
-        metrics = evaluate(job, between_batches=lambda: control.boundary("evaluation"))
-        job.progress.evaluated_step = job.progress.step
+def _evaluate(job: Job, control: Control, split: str) -> None:
+    if split in job.data.held_out:
+        with control.probing(split):
+            metrics = evaluate(job, split, lambda: control.boundary("evaluation"))
+        if split == "val":
+            job.progress.evaluated_step = job.progress.step
         control.advanced(metrics)
 
 
 def _end_epoch(job: Job, control: Control) -> None:
-    metrics = job.epoch_means.close()
-    job.progress.epoch += 1
-    job.progress.position = 0
-    advance_scheduler(job, "epoch", metrics)
+    progress, metrics = job.progress, job.epoch_means.close()
+    job.hooks.call("after_epoch", job.task.model, metrics=metrics)
+    progress.epoch, progress.position, progress.epoch_started = progress.epoch + 1, 0, False
+    advance_schedulers(job, "epoch", metrics)
     control.advanced(metrics)
 
 
-def _is_multiple(count: int, every: int | None) -> bool:
-    return every is not None and count > 0 and count % every == 0
+def _validation_is_due(job: Job) -> bool:
+    progress, every = job.progress, job.settings.eval
+    ends_epoch = job.epoch_is_used_up and is_multiple(progress.epoch + 1, every.every_epochs)
+    due = ends_epoch or is_multiple(progress.step, every.every_steps)
+    return due and "val" in job.data.held_out and progress.evaluated_step != progress.step
+
+
+def _checkpoint_for_step(job: Job) -> Reason | None:
+    policy = job.settings.checkpoint
+    if retention.is_milestone_step(job.progress, policy):
+        return "milestone"
+    return "steps" if is_multiple(job.progress.step, policy.every_steps) else None
+
+
+def _checkpoint_for_epoch(job: Job) -> Reason | None:
+    policy = job.settings.checkpoint
+    if retention.is_milestone_epoch(job.progress, policy):
+        return "milestone"
+    return "epochs" if is_multiple(job.progress.epoch, policy.every_epochs) else None

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from traind.core.errors import UsageError
+from traind.trainer.features.warmup import Warmup
 
 # The keys of a parameter group that torch's schedulers write.
 _SCHEDULED_KEYS = frozenset(
@@ -17,12 +19,23 @@ _SCHEDULED_KEYS = frozenset(
 )
 
 
+@dataclass(frozen=True)
+class Schedule:
+    scheduler: Any = None
+    interval: str | None = None
+    metric: str | None = None
+    """What a scheduler of the plateau kind follows."""
+    warmup: Warmup = field(default_factory=Warmup)
+
+
 class Optimization:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, scheduler: Any, names: Mapping[nn.Parameter, str]
+        self,
+        optimizer: torch.optim.Optimizer,
+        names: Mapping[nn.Parameter, str],
+        schedule: Schedule,
     ) -> None:
-        self.optimizer = optimizer
-        self.scheduler = scheduler
+        self.optimizer, self.schedule, self.scheduler = optimizer, schedule, schedule.scheduler
         self._names = names
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
@@ -33,10 +46,10 @@ class Optimization:
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
-    @property
-    def lr(self) -> list[float]:
+    def lr(self, step: int) -> list[float]:
+        """What the update after `step` completed ones uses."""
         rates = (group.get("lr") for group in self.optimizer.param_groups)
-        return [float(rate) for rate in rates if rate is not None]
+        return self.schedule.warmup.apply([float(r) for r in rates if r is not None], step)
 
     @property
     def follows_metric(self) -> bool:
@@ -52,8 +65,16 @@ class Optimization:
             nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return float(norm)
 
-    def update(self, closure: Callable[[], float]) -> None:
+    def update(self, step: int, closure: Callable[[], float]) -> None:
+        """A warm-up's rates hold only during the update. Many schedulers build on the rate that
+        they find, and would compound a change that stayed."""
+        groups = self.optimizer.param_groups if self.schedule.warmup.is_active(step) else []
+        scheduled = [group["lr"] for group in groups]
+        for group, rate in zip(groups, self.lr(step) if groups else [], strict=True):
+            group["lr"] = rate
         self.optimizer.step(closure) if self.needs_closure else self.optimizer.step()
+        for group, rate in zip(groups, scheduled, strict=True):
+            group["lr"] = rate
 
     def state_dict(self) -> dict[str, Any]:
         names = [self._names[parameter] for parameter in self.parameters]
@@ -92,8 +113,13 @@ class Optimization:
                 live = self.optimizer.state[parameter]
                 live[key] = _as_saved(live.get(key, saved), saved, parameter)
 
-    def replay_schedule(self, count: int) -> None:
-        """Bring a new scheduler to where it would be after `count` intervals."""
+    def replay_schedule(self, step: int, epoch: int, steps_per_epoch: int | None) -> None:
+        """Bring a new scheduler to where it would be by now."""
+        waited = self.schedule.warmup.steps
+        if self.schedule.interval == "epoch":
+            count = epoch - (waited // steps_per_epoch if steps_per_epoch else 0)
+        else:
+            count = step - waited
         for _ in range(count if self.scheduler is not None else 0):
             self.scheduler.step()
 

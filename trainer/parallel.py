@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from traind.trainer.data import Batch, MicroBatch
+from traind.trainer.conventions import Step
+from traind.trainer.data.loading import Batch, MicroBatch
 from traind.trainer.group import Group
 from traind.trainer.metrics import Sums, Tally
 from traind.trainer.seeding import seed_at
@@ -37,17 +38,21 @@ class Backprop:
             # It also leaves a gradient that no rank touched at None, as a plain loop does.
             self._ddp = DistributedDataParallel(_Replica(task, device), find_unused_parameters=True)
 
-    def run(self, batch: Batch, scale: Callable[[torch.Tensor], torch.Tensor]) -> Sums:
-        """Leave the gradient of the batch's mean loss in `.grad`. Every rank must call this."""
+    def run(
+        self, step: Step, turn: int, batch: Batch, scale: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Sums:
+        """Leave the gradient of the batch's mean loss in `.grad`. Every rank must call this.
+
+        `turn` counts the optimizers that have used this batch before.
+        """
         tally = Tally()
 
         def weighted_loss(part: MicroBatch) -> torch.Tensor:
-            seed_at(self._seed, "step", part.epoch, part.position)
-            output = self._task(part)
-            tally.add(output.values, output.weight)
-            # DDP divides by the number of ranks.
-            weighted: torch.Tensor = output.loss * (part.size * self._ranks / batch.size)
-            return weighted
+            seed_at(self._seed, "step", part.epoch, part.position, turn)
+            output = self._task(step, part)
+            tally.add(output.logged, output.weight)
+            loss: torch.Tensor = output.returned[step.loss].reshape(())
+            return loss * (part.size * self._ranks / batch.size)  # DDP divides by the ranks
 
         for index, part in enumerate(batch.parts, start=1):
             with self._synchronised(index == batch.count):

@@ -33,7 +33,7 @@ def set_up_process(config: Config, local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def describe_platform(device: torch.device, ranks: int) -> dict[str, Any]:
+def describe_platform(device: torch.device, ranks: int, compiled: object) -> dict[str, Any]:
     """What has to stay the same for a resume to be exact."""
     on_gpu = device.type == "cuda"
     return {
@@ -44,5 +44,6 @@ def describe_platform(device: torch.device, ranks: int) -> dict[str, Any]:
             else f"CPU with {torch.backends.cpu.get_cpu_capability()}"
         ),
         "threads": torch.get_num_threads(),
+        "train.compile": compiled,
         "torch": str(torch.__version__),
     }

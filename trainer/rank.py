@@ -33,6 +33,8 @@ def run_rank(
     process.set_name(f"traind-rank-{os.environ['RANK']}")
     channel = Channel(files.channel)
     signals: list[signal.Signals] = []
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(files.output, stream.fileno())
     faulthandler.enable(files.stacks)
     faulthandler.register(process.STACK_DUMP_SIGNAL, files.stacks)
     process.on_preemption(signals.append)
@@ -74,7 +76,7 @@ def _train(
     try:
         train(job, control, launch.detours)
     except Exit:
-        job.data.close()
+        job.data.train.close()
 
 
 def _leave_rank(channel: Channel) -> None:

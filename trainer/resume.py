@@ -1,109 +1,87 @@
-"""Starts a job, from nothing or from saved state, and applies changes that the user accepted."""
+"""Starts a job: from nothing, from `init_from`, or from saved state."""
 
 import copy
 from typing import Any
 
 import torch
 
-from traind.core.config.changes import Change, config_changes, fact_changes, refusal
+from traind.core.config.changes import config_changes, fact_changes, refusal
 from traind.core.config.loading import Config
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
+from traind.trainer.accepted_changes import adapt_state
+from traind.trainer.building import build_job
+from traind.trainer.data.feeds import Data, build_data
+from traind.trainer.data.stream import StreamFeed
 from traind.trainer.group import Group
-from traind.trainer.job import OPTIMIZER, Job, build_data, build_job
+from traind.trainer.job import Job
+from traind.trainer.pretrained.init import Init
 from traind.trainer.snapshot.restore import Saved
-from traind.trainer.tracebacks import summary
 
-_BATCHING_KEYS = ("data.batch_size", "data.drop_last")
-_OPTIMIZER, _SCHEDULER = f"optimizer.{OPTIMIZER}", f"scheduler.{OPTIMIZER}"
+_BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
 
 
 def start_job(
     config: Config, group: Group, device: torch.device, saved: Saved | None, accept_changes: bool
 ) -> tuple[Job, tuple[str, ...]]:
-    """The job, ready for its next step, and what the user should know about how it started."""
+    """The job, ready for its next step, and what the user should be warned of."""
     data = build_data(config, group, device)
-    if saved is None:
+    notes: list[str] = []
+    if saved:
+        job = _resume(config, group, device, data, saved, accept_changes, notes)
+    elif config.settings.init_from:
+        init = Init(config, group, notes)
+        job = build_job(config, group, device, data, init.progress(data), init.load_weights)
+        init.continue_run(job)
+    else:
         job = build_job(config, group, device, data, Progress())
-        job.note({})
-        return job, ()
+    if not saved:
+        job.hooks.call("before_run", job.task.model)
+    job.hooks.take_logged()
+    job.note({})
+    return job, (*notes, *_stream_notes(job))
 
+
+def _resume(
+    config: Config,
+    group: Group,
+    device: torch.device,
+    data: Data,
+    saved: Saved,
+    accept_changes: bool,
+    notes: list[str],
+) -> Job:
     progress = copy.deepcopy(saved.progress)
     changes = config_changes(saved.origin.config, config.recorded())
-    resized = saved.origin.facts["len(data.train)"] != data.batching.samples
+    resized = saved.origin.facts["len(data.train)"] != data.train.samples
     if resized or any(change.is_under(*_BATCHING_KEYS) for change in changes):
-        batching = data.batching
-        at_epoch_end = progress.step + batching.steps_from(progress.position)
-        progress.step_offset = at_epoch_end - (progress.epoch + 1) * batching.steps_per_epoch
+        at_epoch_end = progress.step + data.train.steps_left(progress)
+        progress.step_offset = at_epoch_end - (progress.epoch + 1) * (
+            data.train.steps_per_epoch or 0
+        )
     job = build_job(config, group, device, data, progress)
     changes += fact_changes(saved.origin.facts, job.origin.facts)
     if changes and not accept_changes:
         raise refusal(config.source.file, progress.step, changes)
 
-    notes = [f"accepted a change: {change}" for change in changes]
+    # Before the state is loaded, so that what a hook does here cannot count twice.
+    job.hooks.call("before_run", job.task.model)
+    notes += [f"accepted a change: {change}" for change in changes]
     same_ranks = saved.origin.platform["ranks"] == group.size
     state = saved.load(group.rank if same_ranks else 0)
-    _load(job, state, _adapt(job, state, changes, notes))
+    load_state(job, state, anew=adapt_state(job, state, changes, notes))
     if changes or progress.finished:
         progress.floor_step = progress.step
     progress.finished = False
-    job.note({})
     notes += [
         f"{change}, so this run may differ in rounding from one that was never interrupted"
         for change in fact_changes(saved.origin.platform, job.origin.platform)
     ]
-    return job, tuple(notes)
+    return job
 
 
-def _adapt(job: Job, state: dict[str, Any], changes: list[Change], notes: list[str]) -> set[str]:
-    """Keep saved values from overwriting new settings. Returns the components that start anew."""
-    changed = {change.key for change in changes if not change.key.startswith("${")}
-    for change in changes:
-        if change.key.startswith("${"):
-            users = job.config.keys_that_use(change.key[2:-1])
-            changed.update(".".join(map(str, key)) for key in users)
-
-    def keys_under(section: str) -> set[str]:
-        return {f"{key}.".split(".")[1] for key in changed if key.split(".")[0] == section}
-
-    anew = {"scaler"} if "train.precision" in changed else set()
-    for name in ("step", "criterion"):
-        if keys_under(name) & {"", "_target_"}:
-            anew.add(name)
-        elif keys_under(name) and isinstance(module := getattr(job.task, name), torch.nn.Module):
-            # A loss keeps arguments such as class weights in buffers.
-            learnt = {key: state[name][key] for key, _ in module.named_parameters()}
-            state[name] = {**module.state_dict(), **learnt}
-
-    if keys_under("optimizer") or keys_under("scheduler") or "train.scheduler_interval" in changed:
-        _rebuild_schedule(job)
-        anew.add(_SCHEDULER)
-        if "_target_" in keys_under("optimizer"):
-            anew.add(_OPTIMIZER)
-            notes.append("the optimizer is of another kind now, so its state starts empty")
-        else:
-            settings = keys_under("optimizer")
-            state[_OPTIMIZER] = job.optimization.with_new_settings(state[_OPTIMIZER], settings)
-    return anew
-
-
-def _rebuild_schedule(job: Job) -> None:
-    optimization, progress = job.optimization, job.progress
-    refused = f"{type(optimization.scheduler).__name__} cannot be advanced to step {progress.step}"
-    if optimization.follows_metric:
-        cause = f"{refused}, since it depends on past metrics. Undo the change, or start a new run"
-        raise job.config.source.error(("scheduler",), cause)
-    by_step = job.settings.train.scheduler_interval == "step"
-    try:
-        optimization.replay_schedule(progress.step if by_step else progress.epoch)
-    except Exception as error:
-        raise job.config.source.error(("scheduler",), f"{refused}: {summary(error)}") from None
-
-
-def _load(job: Job, state: dict[str, Any], anew: set[str]) -> None:
-    for name in sorted(job.registry.names | state.keys(), key=job.registry.order):
-        if name in anew:
-            continue
+def load_state(job: Job, state: dict[str, Any], anew: set[str]) -> None:
+    for name in sorted((job.registry.names | state.keys()) - anew, key=job.registry.order):
         try:
             if name not in state or name not in job.registry.names:
                 raise UsageError("only one of the two has state of this kind")
@@ -116,3 +94,21 @@ def _load(job: Job, state: dict[str, Any], anew: set[str]) -> None:
                 "Undo the change to its code or config, or start a new run with another run_dir."
             )
             raise job.config.source.error((name.split(".")[0],), cause) from None
+
+
+def _stream_notes(job: Job) -> list[str]:
+    feed, data, notes = job.data.train, job.settings.data, []
+    if isinstance(feed, StreamFeed) and feed.replays:
+        cost = f"now {job.progress.position} samples" if job.progress.position else "up to an epoch"
+        notes.append(
+            "data.train has no state_dict and load_state_dict. Unless its iterator has, every "
+            f"resume reads the epoch again up to its position: {cost}"
+        )
+    readers = job.group.size * max(1, data.num_workers)
+    feeds = (feed, *job.data.held_out.values())
+    if readers > 1 and not data.split_stream and any(isinstance(f, StreamFeed) for f in feeds):
+        notes.append(
+            f"{readers} processes read the iterable dataset, and each must yield samples of its "
+            "own. If the dataset does not see to that, set data.split_stream to true"
+        )
+    return notes

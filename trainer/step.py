@@ -1,4 +1,4 @@
-"""One optimizer update."""
+"""One step: an update by each optimizer in turn."""
 
 import dataclasses
 import math
@@ -6,97 +6,123 @@ from dataclasses import dataclass
 from typing import Literal
 
 from traind.core.errors import suggestion
-from traind.trainer.data import Batch
-from traind.trainer.job import OPTIMIZER, Job
+from traind.trainer.data.loading import Batch
+from traind.trainer.job import Job
 from traind.trainer.metrics import Sums, means, merge
+from traind.trainer.optimization import Optimization
 from traind.trainer.seeding import seed_at
 
 
 @dataclass(frozen=True)
 class BadBatch:
-    """No update was made, and the buffers are as they were."""
+    """It made no update, and the buffers are as they were."""
 
     cause: str
     overflow: bool = False
-    """Only the fp16 loss scale was too high, and it has been lowered."""
+    """Only the fp16 loss scale was too high."""
 
 
 def train_step(job: Job, batch: Batch) -> dict[str, float] | BadBatch:
     """Take a step, and return its metrics. Every rank must call this, and gets the same result."""
-    optimization, progress = job.optimization, job.progress
-    if optimization.needs_closure:
+    optimizations, progress = job.optimizations, job.progress
+    is_single = len(optimizations) == 1
+    if not is_single or any(each.needs_closure for each in optimizations.values()):
         batch = dataclasses.replace(batch, parts=list(batch.parts))
     job.buffers.save()
-    result = _gradients(job, batch)
-    if isinstance(result, BadBatch):
-        job.buffers.restore()
-        return result
-    sums, norm = result
+    sums: Sums = {}
+    metrics: dict[str, float] = {}
+    for name, optimization in optimizations.items():
+        rates = optimization.lr(progress.step)
+        result = _update(job, name, batch)
+        if isinstance(result, BadBatch):
+            job.buffers.restore()
+            if job.scaler.is_enabled():
+                job.scaler.update(None if result.overflow else job.scaler.get_scale())
+            return result
+        own, norm = result
+        suffix, loss = "" if is_single else f"/{name}", own[job.task.steps.train[name].loss]
+        total = (sums["loss"][0] / sums["loss"][1] if sums else 0.0) * loss[1] + loss[0], loss[1]
+        sums |= {**own, f"loss{suffix}": loss, "loss": total}
+        if job.settings.train.clip_norm is not None:
+            metrics[f"train/grad_norm{suffix}"] = norm
+        metrics |= {f"lr/{name}" + (f"/{i}" if i else ""): rate for i, rate in enumerate(rates)}
 
-    metrics = means(sums, "train")
-    if job.settings.train.clip_norm is not None:
-        metrics["train/grad_norm"] = norm
-    for index, rate in enumerate(optimization.lr):
-        metrics[f"lr/{OPTIMIZER}" + (f"/{index}" if index else "")] = rate
-
-    computed = [sums]
-
-    def closure() -> float:
-        """For optimizers such as LBFGS, which look at the loss at several points."""
-        again = (computed.pop(), norm) if computed else _gradients(job, batch)
-        return math.inf if isinstance(again, BadBatch) else means(again[0], "")["/loss"]
-
-    seed_at(job.settings.seed, "update", progress.step)
-    optimization.update(closure)
     job.scaler.update()
     job.task.zero_grad()
+    if job.ema:
+        job.ema.update()
     job.epoch_means.add(sums)
     progress.step += 1
     progress.position += batch.size
     progress.bad_streak = 0
-    advance_scheduler(job, "step", metrics)
+    metrics = means(sums, "train") | metrics
+    advance_schedulers(job, "step", metrics)
     return metrics
 
 
-def _gradients(job: Job, batch: Batch) -> tuple[Sums, float] | BadBatch:
+def _update(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBatch:
+    first = _gradients(job, name, batch)
+    if isinstance(first, BadBatch):
+        return first
+    computed = [first]
+
+    def closure() -> float:
+        """For optimizers such as LBFGS, which look at the loss at several points."""
+        result = computed.pop() if computed else _gradients(job, name, batch)
+        if isinstance(result, BadBatch):
+            return math.inf
+        total, weight = result[0][job.task.steps.train[name].loss]
+        return total / weight
+
+    seed_at(job.settings.seed, f"update {name}", job.progress.step)
+    job.optimizations[name].update(job.progress.step, closure)
+    return first
+
+
+def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBatch:
     """Compute and clip the gradients. Returns the metrics of all ranks, and the gradients' norm."""
+    step, optimization = job.task.steps.train[name], job.optimizations[name]
     job.task.zero_grad()
-    own = job.backprop.run(batch, job.scaler.scale)
+    own = job.backprop.run(step, list(job.optimizations).index(name), batch, job.scaler.scale)
     reports = job.group.exchange((own, job.buffers.poisoned()))
     sums = merge(rank_sums for rank_sums, _ in reports)
-    loss = sums.get("loss", (0.0,))[0]
+    loss = sums.get(step.loss, (math.nan,))[0]
     if not math.isfinite(loss):
         return BadBatch(f"the loss is {loss}")
-    if poisoned := next((name for _, name in reports if name), None):
+    if poisoned := next((buffer for _, buffer in reports if buffer), None):
         return BadBatch(f"the buffer {poisoned} is no longer finite")
 
-    job.scaler.unscale_(job.optimization.optimizer)
-    norm = job.optimization.clip(job.settings.train.clip_norm)
+    job.scaler.unscale_(optimization.optimizer)
+    norm = optimization.clip(job.settings.train.clip_norm)
     if math.isfinite(norm):
         return sums, norm
-    overflow = job.scaler.get_scale() > 1
-    job.scaler.update(None if overflow else job.scaler.get_scale())
-    return BadBatch(f"the gradient's norm is {norm}", overflow)
+    return BadBatch(f"the gradient's norm is {norm}", overflow=job.scaler.get_scale() > 1)
 
 
-def advance_scheduler(job: Job, interval: Literal["step", "epoch"], new: dict[str, float]) -> None:
-    """Step the scheduler, if this is its interval. `new` has the metrics not yet reported."""
-    scheduler, train, progress = job.optimization.scheduler, job.settings.train, job.progress
-    if scheduler is None or train.scheduler_interval != interval:
-        return
-    seed_at(job.settings.seed, "schedule", progress.step)
-    if not job.optimization.follows_metric:
-        scheduler.step()
-        return
-    by_epoch = "val/loss" if job.data.val_samples else "epoch/loss"
-    name = train.scheduler_metric or (by_epoch if interval == "epoch" else "train/loss")
-    needs_evaluation = name.startswith("val/") and interval == "epoch" and job.data.val_samples
+def advance_schedulers(job: Job, interval: Literal["step", "epoch"], new: dict[str, float]) -> None:
+    """Step those whose interval this is. `new` has the metrics that are not yet reported."""
+    for optimization in job.optimizations.values():
+        schedule = optimization.schedule
+        has_begun = job.progress.step > schedule.warmup.steps or not schedule.warmup.steps
+        if schedule.scheduler is not None and schedule.interval == interval and has_begun:
+            seed_at(job.settings.seed, "schedule", job.progress.step)
+            if optimization.follows_metric:
+                _follow_metric(job, optimization, new)
+            else:
+                schedule.scheduler.step()
+
+
+def _follow_metric(job: Job, optimization: Optimization, new: dict[str, float]) -> None:
+    progress, schedule, has_val = job.progress, optimization.schedule, "val" in job.data.held_out
+    by_epoch = "val/loss" if has_val else "epoch/loss"
+    name = schedule.metric or (by_epoch if schedule.interval == "epoch" else "train/loss")
+    needs_evaluation = name.startswith("val") and schedule.interval == "epoch" and has_val
     if needs_evaluation and progress.epoch % job.settings.eval.every_epochs:
         return
     known = progress.metrics | new
     if name in known:
-        scheduler.step(known[name])
+        schedule.scheduler.step(known[name])
     elif progress.step > 0:
         hint = suggestion(name, known) or f"; so far there are {', '.join(known)}"
-        cause = f"there is no metric '{name}' at the end of this {interval}{hint}"
+        cause = f"there is no metric '{name}' at the end of this {schedule.interval}{hint}"
         raise job.config.source.error(("train", "scheduler_metric"), cause)

@@ -1,25 +1,27 @@
-"""The user's model and step function, behind one calling convention."""
+"""The user's model and step functions, behind one calling convention."""
 
+import contextlib
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from traind.core.config.loading import Source
-from traind.core.errors import UsageError
-from traind.trainer.data import MicroBatch
+from traind.core.config.loading import Config
+from traind.trainer.conventions import Step, StepMistake, Steps, describe
+from traind.trainer.data.loading import MicroBatch
 from traind.trainer.metrics import Number
 
-AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Output:
-    loss: torch.Tensor
-    values: dict[str, Number]
+    returned: dict[str, Any]
+    logged: dict[str, Number]
+    """The single numbers among `returned` and its `log_vars`."""
     weight: Number
 
 
@@ -27,29 +29,26 @@ class Task(nn.Module):
     """DDP wraps this module, so the step function gets the user's own model, methods and all."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        step: Callable[..., Any] | None,
-        criterion: Callable[..., Any] | None,
-        source: Source,
-        device: torch.device,
-        precision: str,
+        self, model: nn.Module, steps: Steps, config: Config, device: torch.device
     ) -> None:
         super().__init__()
         self.model = model
-        self.step = step
-        self.criterion = criterion
-        self._source = source
-        self._device = device
-        self._autocast_type = AUTOCAST_TYPES.get(precision)
+        for name, built in steps.objects.items():
+            if isinstance(built, nn.Module):
+                self.add_module(name.replace(".", "_"), built)
+        self.steps = steps
+        self._source, self._device = config.source, device
+        self._autocast_type = _AUTOCAST_TYPES.get(config.settings.train.precision)
 
-    def forward(self, batch: MicroBatch) -> Output:
+    def forward(self, step: Step, batch: MicroBatch, model: nn.Module | None = None) -> Output:
+        """`model` stands in for the live one, as the averaged weights do in an evaluation."""
+        kind = self._autocast_type
         try:
-            if self._autocast_type is None:
-                returned = self._call(batch.data)
-            else:
-                with torch.autocast(self._device.type, self._autocast_type):
-                    returned = self._call(batch.data)
+            with torch.autocast(self._device.type, kind) if kind else contextlib.nullcontext():
+                returned = step.call(self.model if model is None else model, batch)
+            return self._read(returned, step.loss, batch.size)
+        except StepMistake as mistake:
+            raise self._source.error(step.key, str(mistake)) from None
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -60,48 +59,32 @@ class Task(nn.Module):
                 "micro-batch has two samples or more"
             )
             raise self._source.error(("data", "drop_last"), cause) from None
-        return self._read(returned, batch.size)
 
-    def _call(self, data: Any) -> Any:
-        if self.step is not None:
-            return self.step(self.model, data)
-        assert self.criterion is not None
-        if not isinstance(data, list | tuple) or len(data) != 2:
-            raise self._mistake(
-                f"needs samples that are (inputs, targets) pairs, and got {_describe(data)}. "
-                "For other batches, set `step` instead"
-            )
-        return self.criterion(self.model(data[0]), data[1])
-
-    def _read(self, returned: Any, samples: int) -> Output:
-        values = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-        if "loss" not in values:
-            raise self._mistake(f"returned no 'loss', only {', '.join(map(repr, values))}")
-        loss = values["loss"]
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise self._mistake(
-                "must return the mean loss as a tensor with one element, or a mapping with that "
-                f"under 'loss'; the loss was {_describe(loss)}"
-            )
-        if self.training and torch.is_grad_enabled() and not loss.requires_grad:
-            raise self._mistake("returned a loss that depends on no trainable parameter")
-        logged = {str(name): self._number(name, value) for name, value in values.items()}
-        return Output(loss.reshape(()), logged, weight=logged.pop("num_samples", samples))
-
-    def _number(self, name: str, value: Any) -> Number:
-        if isinstance(value, torch.Tensor) and value.numel() == 1:
-            # The copy is for a value that the model goes on to change in place.
-            return value.item() if value.is_cpu else value.detach().clone()
-        if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-            return float(value)
-        raise self._mistake(f"returned {_describe(value)} under {name!r}; a metric is one number")
-
-    def _mistake(self, cause: str) -> UsageError:
-        return self._source.error(("criterion" if self.step is None else "step",), cause)
+    def _read(self, returned: Any, loss_key: str, samples: int) -> Output:
+        values = dict(returned) if isinstance(returned, Mapping) else {loss_key: returned}
+        if self.training or not isinstance(returned, Mapping):
+            if loss_key not in values:
+                raise StepMistake(f"returned no {loss_key!r}, only {', '.join(map(repr, values))}")
+            loss = values[loss_key]
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                raise StepMistake(
+                    "must return the mean loss as a tensor with one element, or a mapping with "
+                    f"that under {loss_key!r}; the loss was {describe(loss)}"
+                )
+            if self.training and not loss.requires_grad:
+                raise StepMistake("returned a loss that depends on no trainable parameter")
+        candidates = {**values.get("log_vars", {}), **values}
+        found = {str(name): _number(value, name == loss_key) for name, value in candidates.items()}
+        logged = {name: number for name, number in found.items() if number is not None}
+        return Output(values, logged, weight=logged.pop("num_samples", samples))
 
 
-def _describe(value: Any) -> str:
+def _number(value: Any, is_loss: bool) -> Number | None:
+    """A tensor of shape (1,) is no metric: it may be an output for a batch of one."""
     if isinstance(value, torch.Tensor):
-        return f"a tensor of shape {tuple(value.shape)}"
-    size = f" of {len(value)}" if isinstance(value, list | tuple) else ""
-    return "None" if value is None else f"a {type(value).__name__}{size}"
+        if value.ndim and not (is_loss and value.numel() == 1):
+            return None
+        # The copy is for a value that the model goes on to change in place.
+        return value.item() if value.is_cpu else value.detach().clone()
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    return float(value) if is_number else None

@@ -10,13 +10,22 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from traind.core.config import references
+from traind.core.config.describe import section_at, sections
 from traind.core.config.reader import KeyPath, dotted, parse_scalar, read_file, read_text
-from traind.core.config.schema import Section, Settings
+from traind.core.config.schema import Settings
 from traind.core.errors import UsageError, suggestion
 
 _PATH_KEYS = (("run_dir",), ("checkpoint", "store"))
 # The run's length is known only once the datasets are built, so only later objects can use it.
-_MAY_USE_RUN_VALUES = ("model", "step", "criterion", "optimizer", "scheduler")
+_MAY_USE_RUN_VALUES = (
+    "model",
+    "step",
+    "criterion",
+    "optimizer",
+    "scheduler",
+    "optimizers",
+    "hooks",
+)
 
 
 @dataclass(frozen=True)
@@ -196,12 +205,9 @@ def _explain(errors: list[ErrorDetails], source: Source, templates: Mapping[KeyP
 
 
 def _nearest_key(path: KeyPath) -> str:
-    sections: dict[KeyPath, type[Section]] = {(): Settings}
-    for name, info in Settings.model_fields.items():
-        if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
-            sections[(name,)] = info.annotation
-    word, siblings = str(path[-1]), sections[path[:-1]].model_fields
-    for prefix, section in sections.items():
+    word, here = str(path[-1]), section_at(path[:-1])
+    for prefix, section in {(): Settings, **sections()}.items() if len(path) <= 2 else ():
         if word in section.model_fields and (prefix or len(path) == 1):
             return f"; did you mean '{dotted((*prefix, word))}'?"
-    return suggestion(word, siblings) or f"; the keys here are {', '.join(siblings)}"
+    keys = here.model_fields if here else {}
+    return suggestion(word, keys) or f"; the keys here are {', '.join(keys)}"

@@ -1,67 +1,90 @@
-"""Every key of the config file, with its type and default."""
+"""The config file's keys, with their types, defaults and descriptions."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from traind.core.config.features import (
+    BatchNormConfig,
+    BestConfig,
+    EmaConfig,
+    GroupConfig,
+    InitConfig,
+    MetricConfig,
+    OptimizerConfig,
+    ProbesConfig,
+    WarmupConfig,
+)
+from traind.core.config.values import (
+    Count,
+    Function,
+    Name,
+    NotNegative,
+    Positive,
+    PositiveCount,
+    Section,
+    Target,
+    Text,
+)
 
 DEFAULT_CHECKPOINT_SECONDS = 300.0
-
-
-def _whole(value: Any) -> Any:
-    """Let `1e5` stand for a count."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _has_target(spec: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(spec.get("_target_"), str):
-        raise ValueError("needs `_target_`, the dotted name of a class or function")
-    return spec
-
-
-def _name_or_target(value: Any) -> Any:
-    if isinstance(value, dict):
-        return _has_target(value)
-    if value is None or isinstance(value, str):
-        return value
-    raise ValueError("must be the dotted name of a function, or a mapping with `_target_`")
-
-
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
-PositiveCount = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Text = Annotated[str, Field(min_length=1)]
-Target = Annotated[dict[str, Any], AfterValidator(_has_target)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_defaults(cls, value: Any) -> Any:
-        return {} if value is None else value
+DEFAULT_OPTIMIZER = "default"
 
 
 class DataConfig(Section):
     train: Target
+    """A map-style or iterable dataset."""
     val: Target | None = None
+    """The validation set."""
+    test: Target | None = None
+    """Evaluated once, at the end."""
     batch_size: PositiveCount
+    """Samples in one update, over all ranks."""
     micro_batch_size: PositiveCount | None = None
+    """Samples in one forward pass. By default the batch size over the ranks, rounded up."""
     shuffle: bool = True
+    """A new order each epoch, for a map-style dataset with no sampler."""
     drop_last: bool = False
+    """Leave out a short last batch."""
     num_workers: Count = 0
+    """Loader processes for each rank."""
+    collate: Function = None
+    """Makes a micro-batch from a list of samples."""
+    sampler: Target | None = None
+    """Gives an epoch's indices, for all ranks together."""
+    batch_sampler: Target | None = None
+    """Gives an epoch's batches of indices, for all ranks together."""
+    split_stream: bool = False
+    """Deal an iterable dataset's samples to the ranks and workers, if it does not split itself."""
+
+    @model_validator(mode="after")
+    def _has_one_sampler(self) -> Self:
+        if self.sampler and self.batch_sampler:
+            raise ValueError("set `sampler` or `batch_sampler`, not both")
+        return self
 
 
 class TrainConfig(Section):
     epochs: PositiveCount | None = None
+    """The run ends after this many epochs, or at max_steps if that is earlier."""
     max_steps: PositiveCount | None = None
+    """The run ends after this many updates."""
     scheduler_interval: Literal["step", "epoch"] | None = None
+    """When schedulers advance. Required with a scheduler."""
     scheduler_metric: Text | None = None
+    """What ReduceLROnPlateau follows. By default val/loss."""
     clip_norm: Positive | None = None
+    """Clip gradients to this global norm."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Autocast type. fp16 adds a gradient scaler."""
+    compile: bool | dict[str, Any] = False
+    """Use torch.compile: true, or its arguments."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """With cuda, one GPU a rank."""
     threads: PositiveCount | None = None
+    """torch's threads in each rank. By default OMP_NUM_THREADS, or the cores over the ranks."""
     deterministic: bool = False
+    """Use only deterministic kernels."""
 
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:
@@ -72,16 +95,34 @@ class TrainConfig(Section):
 
 class EvalConfig(Section):
     every_epochs: PositiveCount = 1
+    """Evaluate after this many epochs, and always at the end."""
     every_steps: PositiveCount | None = None
+    """Also after this many steps."""
 
 
 class CheckpointConfig(Section):
     every_steps: PositiveCount | None = None
+    """Take a checkpoint after this many steps."""
     every_epochs: PositiveCount | None = None
+    """Take one after this many epochs."""
     every_seconds: Positive | None = None
+    """Take one after this long. 300 if none of the three is set."""
     keep_last: PositiveCount = 3
-    max_wait_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0
+    """How many of the newest to keep."""
+    keep_steps: list[PositiveCount] = Field(default=[])
+    """Milestones: take a checkpoint at each of these steps, and keep it."""
+    keep_every_steps: PositiveCount | None = None
+    """Milestones at every so many steps."""
+    keep_every_epochs: PositiveCount | None = None
+    """Milestones at every so many epochs."""
+    best: list[BestConfig] = Field(default=[])
+    """Keep the best checkpoint by each of these metrics."""
+    metadata: dict[str, Any] = Field(default={})
+    """Anything of yours, copied into each manifest."""
+    max_wait_seconds: NotNegative = 2.0
+    """How long a checkpoint that is due by count holds training up while storage is behind."""
     store: Text | None = None
+    """The folder for checkpoints, history and the journal. By default RUN_DIR/store."""
 
     @property
     def interval_seconds(self) -> float | None:
@@ -92,14 +133,23 @@ class CheckpointConfig(Section):
 
 class RecoveryConfig(Section):
     max_restarts: Count = 5
+    """Restarts in a row without progress before the run fails."""
     hang_seconds: Positive = 600.0
+    """The deadline for a step."""
     startup_seconds: Positive | None = None
+    """The deadline for building and restoring. By default 3 times a step's, and at least 60."""
     eval_seconds: Positive | None = None
+    """The deadline for an evaluation batch. By default a step's."""
     grace_seconds: Positive | None = None
+    """Exit at most this long after a preemption."""
     on_nonfinite: Literal["skip", "rollback", "pause", "fail"] = "skip"
+    """What to do when a loss or gradient is not finite."""
     max_skips: PositiveCount = 10
+    """Bad batches in a row that `skip` passes over before it rolls back."""
     rollback_steps: PositiveCount = 10
+    """How far a first rollback goes."""
     max_rollbacks: Annotated[Count, Field(le=16)] = 3
+    """Rollbacks for one failure before the run fails."""
 
     @property
     def deadlines(self) -> dict[str, float]:
@@ -113,37 +163,81 @@ class RecoveryConfig(Section):
 
 class ClusterConfig(Section):
     # Each rank's descriptors go to the launcher in one message, which Linux limits to 253.
-    ranks_per_node: Annotated[PositiveCount, Field(le=60)] = 1
+    ranks_per_node: Annotated[PositiveCount, Field(le=50)] = 1
+    """Training processes."""
     strategy: Literal["ddp"] = "ddp"
+    """How they share the work."""
 
 
 class ApiConfig(Section):
     host: Text = "127.0.0.1"
+    """Where the API listens."""
     port: Annotated[Count, Field(le=65535)] | None = None
+    """By default 8470, or else a free one. 0 takes any free one."""
 
 
 class Settings(Section):
+    """A traind run."""
+
     run_dir: Text | None = None
+    """By default runs/<the config file's stem>."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
+    """Decides the first weights, the data order and all other randomness."""
     model: Target
-    step: Annotated[Any, AfterValidator(_name_or_target)] = None
+    """A torch.nn.Module."""
+    step: Function = None
+    """step(model, batch) gives the mean loss, or a mapping with `loss`."""
+    eval_step: Function = None
+    """In place of the step, for validation and test."""
     criterion: Target | None = None
+    """In place of the step: a loss for (inputs, targets) batches."""
     data: DataConfig
-    optimizer: Target
+    """What to train on."""
+    optimizer: Target | None = None
+    """A torch optimizer. Required, unless there are `optimizers` or the model is Lightning's."""
+    param_groups: list[GroupConfig] = Field(default=[])
+    """Parameters with settings of their own. The others form a last group."""
     scheduler: Target | None = None
+    """A torch scheduler."""
+    warmup: WarmupConfig | None = None
+    """A warm-up in front of the scheduler."""
+    optimizers: dict[Name, OptimizerConfig] = Field(default={})
+    """Several optimizers by name. In each step they update in turn."""
     train: TrainConfig
+    """The loop."""
     eval: EvalConfig = EvalConfig()
+    """When to validate."""
+    metrics: dict[Name, MetricConfig] = Field(default={})
+    """Metrics over a whole validation or test set, by name."""
+    ema: EmaConfig | None = None
+    """Keep an exponential moving average of the weights."""
+    init_from: InitConfig | None = None
+    """Where a new run takes its first weights from."""
+    batchnorm: BatchNormConfig = BatchNormConfig()
+    """What to do with BatchNorm layers."""
+    hooks: list[Target] = Field(default=[])
+    """Objects whose methods are called around the run, each epoch and each step."""
+    probes: ProbesConfig | None = None
+    """Record what the code hands to traind.probes."""
+    tensorboard: bool = False
+    """Write metrics and probes to RUN_DIR/tensorboard."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    """When to save, and what to keep."""
     recovery: RecoveryConfig = RecoveryConfig()
+    """What to do about faults."""
     cluster: ClusterConfig = ClusterConfig()
+    """The ranks."""
     api: ApiConfig = ApiConfig()
+    """The REST API."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if self.step is None and self.criterion is None:
-            raise ValueError("set `step`, or `criterion` for (inputs, targets) batches")
         if self.step is not None and self.criterion is not None:
             raise ValueError("set `step` or `criterion`, not both")
-        if self.scheduler is not None and self.train.scheduler_interval is None:
+        for key in ("optimizer", "param_groups", "scheduler", "warmup"):
+            if self.optimizers and getattr(self, key):
+                raise ValueError(f"{key}: with `optimizers`, set it under each of them")
+        schedulers = [self.scheduler, *(named.scheduler for named in self.optimizers.values())]
+        if any(schedulers) and self.train.scheduler_interval is None:
             raise ValueError("train.scheduler_interval: with a scheduler, set it to step or epoch")
         return self

@@ -24,8 +24,8 @@ class Capture:
 
 
 class Registry:
-    def __init__(self, root: nn.Module) -> None:
-        self._root = root
+    def __init__(self, *roots: nn.Module) -> None:
+        self._root = nn.ModuleList(roots)
         self._components: dict[str, Any] = {}
         self._replicated: set[str] = set()
 

@@ -38,6 +38,7 @@ class SavedCheckpoint:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store, self._manifest = store, manifest
         self.progress, self.origin = manifest.progress, manifest.origin
+        self.components = set(manifest.state)
 
     def load(self, rank: int) -> dict[str, Any]:
         verify(self._store, self._manifest, tensors=False)

@@ -1,0 +1,73 @@
+"""The kinds of value that config keys have."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
+
+
+def _whole(value: Any) -> Any:
+    """Let `1e5` stand for a count."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _has_target(spec: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(spec.get("_target_"), str):
+        raise ValueError("needs `_target_`, the dotted name of a class or function")
+    return spec
+
+
+def _name_or_target(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _has_target(value)
+    if value is None or isinstance(value, str):
+        return value
+    raise ValueError("must be the dotted name of a function, or a mapping with `_target_`")
+
+
+def _is_regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+PositiveCount = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]*$")]
+Target = Annotated[dict[str, Any], AfterValidator(_has_target)]
+Function = Annotated[
+    Any, AfterValidator(_name_or_target), WithJsonSchema({"type": ["string", "object", "null"]})
+]
+Patterns = Annotated[
+    list[Annotated[str, AfterValidator(_is_regex)]],
+    BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value

@@ -1,0 +1,32 @@
+"""Optional libraries."""
+
+import importlib
+from typing import Any
+
+from traind.core.errors import UsageError
+
+# By the name that is imported: the name to install.
+_PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn", "pytorch_lightning": "pytorch-lightning"}
+_SAME_NAME = (
+    "huggingface_hub",
+    "lightning",
+    "obstore",
+    "tensorboard",
+    "torchmetrics",
+    "torchvision",
+    "transformers",
+)
+
+
+def install_hint(module: str | None) -> str:
+    name = (module or "").partition(".")[0]
+    package = name if name in _SAME_NAME else _PACKAGES.get(name)
+    return f"; install it with: pip install {package}" if package else ""
+
+
+def optional_import(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        name = (error.name or module).partition(".")[0]
+        raise UsageError(f"{purpose} needs {name}{install_hint(name)}") from None

@@ -1,0 +1,133 @@
+"""From a config to a job, in the order that its parts depend on each other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from traind.core.config.loading import Config
+from traind.core.progress import Progress, total_steps
+from traind.trainer.conventions import choose_steps
+from traind.trainer.data.feeds import Data
+from traind.trainer.features.batchnorm import MomentumSchedule, prepare_batchnorm
+from traind.trainer.features.ema import Ema
+from traind.trainer.features.hooks import Hooks, build_hooks
+from traind.trainer.features.lightning import Lightning, adapt_lightning
+from traind.trainer.features.set_metrics import SetMetric
+from traind.trainer.group import Group
+from traind.trainer.instantiate import Builder
+from traind.trainer.job import Job
+from traind.trainer.metrics import EpochMeans
+from traind.trainer.optimization import Optimization
+from traind.trainer.optimizers import build_optimizers
+from traind.trainer.seeding import seed_plainly
+from traind.trainer.task import Task
+from traind.trainer.tracebacks import summary
+
+
+def run_values(data: Data, progress: Progress) -> dict[str, int]:
+    values = {"total_steps": progress.total_steps, "steps_per_epoch": data.train.steps_per_epoch}
+    return {name: value for name, value in values.items() if value}
+
+
+def build_job(
+    config: Config,
+    group: Group,
+    device: torch.device,
+    data: Data,
+    progress: Progress,
+    load_weights: Callable[[nn.Module], None] = lambda _: None,
+    *,
+    for_training: bool = True,
+) -> Job:
+    settings, builder = config.settings, Builder(config)
+    per_epoch = data.train.steps_per_epoch
+    progress.total_steps = total_steps(settings.train, per_epoch, progress.step_offset)
+    builder.run_values = run_values(data, progress)
+
+    model = builder.build(("model",), settings.model)
+    builder.expect(("model",), model, isinstance(model, nn.Module), "a torch.nn.Module")
+    lightning = adapt_lightning(model, config, group, progress)
+    model = prepare_batchnorm(model, config, device, group.size)
+    optimizations: dict[str, Optimization] = {}
+    steps = choose_steps(
+        settings, builder, model, lightning, lambda: _given_to_model(optimizations)
+    )
+    task = Task(model, steps, config, device).to(device).train()
+    _materialise_lazy_modules(task, data, settings.seed)
+    load_weights(model)
+    ema = _build_ema(config, model)
+    if settings.train.compile:
+        _compile(config, model)
+    if for_training:
+        optimizations.update(build_optimizers(config, builder, task, lightning))
+
+    optimizers = {name: each.optimizer for name, each in optimizations.items()}
+    hooks = Hooks(
+        _all_hooks(config, builder, lightning), settings.seed, group.rank, progress, optimizers
+    )
+    used = {name: value for name, value in builder.run_values.items() if config.keys_that_use(name)}
+    if lightning and lightning.trainer.used_total_steps:
+        used["total_steps"] = progress.total_steps
+    return Job(
+        config=config,
+        group=group,
+        device=device,
+        progress=progress,
+        data=data,
+        task=task,
+        optimizations=optimizations,
+        scaler=torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16"),
+        ema=ema,
+        hooks=hooks,
+        set_metrics=[SetMetric(name, config, builder, device) for name in settings.metrics],
+        epoch_means=EpochMeans(),
+        used_run_values=used,
+    )
+
+
+def _given_to_model(optimizations: dict[str, Optimization]) -> Any:
+    optimizers = {name: each.optimizer for name, each in optimizations.items()}
+    return optimizers if len(optimizers) > 1 else next(iter(optimizers.values()), None)
+
+
+def _materialise_lazy_modules(task: Task, data: Data, seed: int) -> None:
+    """Modules such as LazyLinear have no weights to save or to share until they have seen data."""
+    if any(map(nn.parameter.is_lazy, (*task.parameters(), *task.buffers()))):
+        batch = data.train.sample()
+        seed_plainly(seed)
+        with torch.no_grad():
+            for step in task.steps.train.values():
+                task.eval()(step, batch)
+        task.train()
+
+
+def _build_ema(config: Config, model: nn.Module) -> Ema | None:
+    try:
+        return Ema(model, config.settings.ema) if config.settings.ema else None
+    except (RuntimeError, TypeError) as error:
+        raise config.source.error(
+            ("ema",), f"the model cannot be copied: {summary(error)}"
+        ) from None
+
+
+def _compile(config: Config, model: nn.Module) -> None:
+    """In place, so that the state's names stay as they are."""
+    options = config.settings.train.compile
+    try:
+        # Left to itself, torch changes kernels once it has met a second shape, and a resumed
+        # process would meet it at another step.
+        model.compile(**{"dynamic": False, **(options if isinstance(options, dict) else {})})
+    except Exception as error:
+        raise config.source.error(("train", "compile"), summary(error)) from None
+
+
+def _all_hooks(
+    config: Config, builder: Builder, lightning: Lightning | None
+) -> list[tuple[Any, float]]:
+    hooks = build_hooks(config, builder)
+    if momentum := config.settings.batchnorm.momentum:
+        function = builder.function(("batchnorm", "momentum", "function"), momentum.function)
+        hooks.append((MomentumSchedule(momentum, function), MomentumSchedule.priority))
+    return [*hooks, (lightning, lightning.priority)] if lightning else hooks

@@ -1,0 +1,1 @@
+"""From datasets to micro-batches on the device."""

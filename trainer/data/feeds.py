@@ -1,0 +1,69 @@
+"""Builds the datasets of a config, and picks a feed for each."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from traind.core.config.loading import Config
+from traind.trainer.data.indexed import IndexedFeed
+from traind.trainer.data.loading import Feed, Loading
+from traind.trainer.data.stream import StreamFeed
+from traind.trainer.group import Group
+from traind.trainer.instantiate import Builder
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Feed
+    held_out: dict[str, Feed]
+    """`val` and `test`, where the config has them."""
+
+
+def build_data(config: Config, group: Group, device: torch.device) -> Data:
+    settings, builder = config.settings, Builder(config)
+    data, ranks = settings.data, max(group.size, settings.cluster.ranks_per_node)
+    collate = builder.function(("data", "collate"), data.collate) or default_collate
+    micro_batch_size = data.micro_batch_size or -(-data.batch_size // ranks)
+    loading = Loading(data, settings.seed, micro_batch_size, collate, group, device)
+    specs = {"train": data.train, "val": data.val, "test": data.test}
+    feeds = {name: _build_feed(config, builder, loading, name, s) for name, s in specs.items() if s}
+    return Data(feeds.pop("train"), feeds)
+
+
+def _build_feed(
+    config: Config, builder: Builder, loading: Loading, split: str, spec: dict[str, Any]
+) -> Feed:
+    data, path, error = loading.config, ("data", split), config.source.error
+    dataset = builder.build(path, spec)
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    sampler_key = "batch_sampler" if data.batch_sampler else "sampler"
+    sampler_spec = (data.batch_sampler or data.sampler) if split == "train" else None
+
+    if isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not indexable):
+        if inspect.isgenerator(dataset):
+            raise error(path, "a generator can be read only once; wrap it in an IterableDataset")
+        if sampler_spec:
+            raise error(("data", sampler_key), "an iterable dataset has no indices to sample")
+        per_round = loading.micro_batch_size * loading.group.size
+        if split == "train" and data.batch_size % per_round:
+            cause = (
+                f"with an iterable dataset it must be a multiple of {per_round}, the ranks times"
+            )
+            raise error(("data", "batch_size"), f"{cause} the micro-batch size")
+        return StreamFeed(dataset, loading)
+    if not indexable:
+        cause = "has neither __len__ and __getitem__, nor __iter__"
+        raise error(path, f"{type(dataset).__name__} is not a dataset: it {cause}")
+    if len(dataset) == 0:
+        raise error(path, "the dataset is empty")
+
+    given = {"data_source": dataset, "dataset": dataset}
+    sampler = sampler_spec and builder.build(("data", sampler_key), sampler_spec, given=given)
+    feed = IndexedFeed(dataset, loading, sampler if sampler_spec else None)
+    if split == "train" and feed.steps_per_epoch == 0:
+        cause = f"it leaves no batch: there are {len(dataset)} samples, fewer than data.batch_size"
+        raise error(("data", "drop_last"), cause)
+    return feed

@@ -1,0 +1,124 @@
+"""What all ways of loading have in common."""
+
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from traind.core import process
+from traind.core.config.schema import DataConfig
+from traind.core.progress import Progress
+from traind.trainer.group import Group
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    epoch: int
+    position: int
+    size: int
+    data: Any
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    """Samples over all ranks."""
+    count: int
+    """This rank's micro-batches. It may be 0."""
+    parts: Iterable[MicroBatch]
+
+
+class Feed(Protocol):
+    """A dataset, ready to train or evaluate on. All ranks must make the same calls."""
+
+    samples: int | None
+    steps_per_epoch: int | None
+
+    def next_batch(self, progress: Progress) -> Batch:
+        """The batch at the run's position. A stream may find only now that there is none: size 0.
+
+        Its parts must all be taken before the next call."""
+
+    def pass_over(self, progress: Progress) -> int:
+        """In place of `next_batch`. Returns the size of the batch that was left out."""
+
+    def is_used_up(self, progress: Progress) -> bool: ...
+
+    def steps_left(self, progress: Progress) -> int:
+        """In this epoch, as far as is known."""
+
+    def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch]:
+        """This rank's share of one pass. All ranks call `before_each` equally often."""
+
+    def sample(self) -> MicroBatch:
+        """A first micro-batch, taken without moving the position."""
+
+    def close(self) -> None:
+        """End the workers. Left to the garbage collector, their queues would close first."""
+
+
+@dataclass(frozen=True)
+class Loading:
+    config: DataConfig
+    seed: int
+    micro_batch_size: int
+    collate: Callable[[list[Any]], Any]
+    group: Group
+    device: torch.device
+
+    def loader_options(self) -> dict[str, Any]:
+        """For a loader over whole micro-batches, which are seeded and collated before it sees them."""
+        workers = self.config.num_workers
+        return {
+            "batch_size": None,
+            "collate_fn": _unchanged,
+            "num_workers": workers,
+            "pin_memory": self.device.type == "cuda",
+            "worker_init_fn": functools.partial(_prepare_worker, os.getpid()),
+            "multiprocessing_context": "fork" if workers else None,
+            "generator": torch.Generator(),  # or the loader would draw from the global one
+        }
+
+    def on_device(self, epoch: int, position: int, size: int, data: Any) -> MicroBatch:
+        moved = data if self.device.type == "cpu" else to_device(data, self.device)
+        return MicroBatch(epoch, position, size, moved)
+
+
+def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
+    with process.preemption_blocked():
+        return iter(loader)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _prepare_worker(rank_pid: int, _worker: int) -> None:
+    process.die_with_parent(rank_pid)
+    process.set_name("traind-loader")
+    process.on_preemption(lambda _: None)  # the step in progress still needs its data
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if callable(getattr(value, "to", None)):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return dataclasses.replace(
+            value, **{n: to_device(getattr(value, n), device) for n in names}
+        )
+    return value

@@ -1,0 +1,33 @@
+"""Keeps the record for each metric in `checkpoint.best`."""
+
+import math
+from collections.abc import Mapping
+
+from traind.core.config.loading import Config
+from traind.core.errors import suggestion
+from traind.core.progress import Progress
+
+
+def note_records(config: Config, progress: Progress, metrics: Mapping[str, float]) -> bool:
+    """Returns whether one of `metrics` is a new best. A tie is not."""
+    improved = False
+    for index, best in enumerate(config.settings.checkpoint.best):
+        value, sign = metrics.get(best.metric), 1 if best.mode == "max" else -1
+        if value is None:
+            family = best.metric.partition("/")[0]
+            had_its_chance = "epoch/loss" in metrics and not family.startswith(("val", "test"))
+            had_its_chance |= family.startswith("val") and any(n.startswith("val") for n in metrics)
+            if had_its_chance and best.metric not in progress.metrics:
+                hint = (
+                    suggestion(best.metric, progress.metrics)
+                    or f"; there are {', '.join(progress.metrics)}"
+                )
+                cause = f"there is no metric '{best.metric}'{hint}"
+                raise config.source.error(("checkpoint", "best", index, "metric"), cause)
+        elif (
+            math.isfinite(value)
+            and sign * value > sign * progress.best.get(best.key, (0, -sign * math.inf))[1]
+        ):
+            progress.best[best.key] = progress.step, value
+            improved = True
+    return improved

@@ -1,0 +1,79 @@
+"""Metrics that only a whole validation or test set can give."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from traind.core.config.loading import Config
+from traind.core.errors import suggestion
+from traind.trainer.data.loading import to_device
+from traind.trainer.group import Group
+from traind.trainer.instantiate import Builder
+
+
+class SetMetric:
+    def __init__(self, name: str, config: Config, builder: Builder, device: torch.device) -> None:
+        wanted = config.settings.metrics[name]
+        self._name, self._source, self._device = name, config.source, device
+        self._inputs = wanted.ratio or wanted.inputs
+        self._postprocess = builder.function(("metrics", name, "postprocess"), wanted.postprocess)
+        self._metric: Any = None
+        if wanted.metric:
+            key = ("metrics", name, "metric")
+            self._metric = builder.build(key, wanted.metric)
+            fits = all(hasattr(self._metric, method) for method in ("update", "compute", "reset"))
+            builder.expect(key, self._metric, fits, "a metric with update, compute and reset")
+        if isinstance(self._metric, nn.Module):
+            self._metric.to(device)
+        # torchmetrics objects and their collections gather their own state in `compute`.
+        self._gathers_itself = hasattr(self._metric, "sync") or hasattr(self._metric, "add_metrics")
+        self._kept: list[Any] = []
+
+    def reset(self) -> None:
+        self._kept = []
+        if self._metric is not None:
+            self._metric.reset()
+
+    def update(self, returned: Mapping[str, Any], position: int) -> None:
+        values = self._postprocess(returned) if self._postprocess else returned
+        for name in self._inputs:
+            if not isinstance(values, Mapping) or name not in values:
+                known = list(values) if isinstance(values, Mapping) else []
+                hint = suggestion(name, known) or f"; there are: {', '.join(known) or 'none'}"
+                giver = "the postprocessor" if self._postprocess else "the step"
+                raise self._source.error(("metrics", self._name), f"{giver} gave no '{name}'{hint}")
+        inputs = [values[name] for name in self._inputs]
+        if self._metric is None:
+            self._kept = _added([self._kept, [torch.as_tensor(x).double().cpu() for x in inputs]])
+        elif self._gathers_itself:
+            self._metric.update(*inputs)
+        else:
+            self._kept.append((position, to_device(inputs, torch.device("cpu"))))
+
+    def compute(self, group: Group) -> dict[str, float]:
+        """Every rank must call this."""
+        if self._metric is None:
+            above, below = _added(group.gather(self._kept))
+            # With a sum for each class, this is the mean over the classes that occur.
+            return {self._name: float((above / below)[below != 0].mean())}
+        if not self._gathers_itself:
+            kept = [item for rank in group.gather(self._kept) for item in rank]
+            for _, inputs in sorted(kept, key=lambda item: item[0]):
+                self._metric.update(*inputs)
+        return flatten(self._name, self._metric.compute())
+
+
+def _added(pairs: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+    return [torch.stack(column).sum(0) for column in zip(*filter(None, pairs), strict=True)]
+
+
+def flatten(name: str, result: Any) -> dict[str, float]:
+    """A result with several numbers gives `name/KEY` or `name/INDEX` for each."""
+    if isinstance(result, torch.Tensor):
+        result = result.tolist()
+    if isinstance(result, Mapping | list | tuple):
+        items = result.items() if isinstance(result, Mapping) else enumerate(result)
+        return {k: v for key, item in items for k, v in flatten(f"{name}/{key}", item).items()}
+    return {name: float(result)}

@@ -1,0 +1,111 @@
+"""What the command line does with a job short of training it: check, evaluate, report."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from traind.core.config.loading import Config
+from traind.core.progress import Progress
+from traind.trainer.building import build_job, run_values
+from traind.trainer.data.feeds import build_data
+from traind.trainer.evaluation import evaluate
+from traind.trainer.group import Group
+from traind.trainer.job import Job
+from traind.trainer.platform import set_up_process
+from traind.trainer.pretrained.init import Init
+from traind.trainer.resume import load_state, start_job
+from traind.trainer.snapshot.restore import SavedCheckpoint
+
+_FOR_TRAINING_ONLY = ("optimizer", "scheduler", "scaler", "data", "epoch_means")
+
+
+def _start(config: Config) -> Job:
+    job, notes = start_job(config, Group(), set_up_process(config, 0), None, accept_changes=False)
+    for note in notes:
+        print(f"warning: {note}")
+    return job
+
+
+def check_job(config: Config) -> dict[str, int]:
+    """Returns the values of `${total_steps}` and `${steps_per_epoch}`."""
+    job = _start(config)
+    job.registry.capture(rank=0, ranks=1)
+    return run_values(job.data, job.progress)
+
+
+def evaluate_job(
+    config: Config, saved: SavedCheckpoint | None, splits: list[str]
+) -> dict[str, float]:
+    """With no checkpoint, the weights are those of `init_from`. No optimizer is built."""
+    group, device = Group(), set_up_process(config, 0)
+    data = build_data(config, group, device)
+    if saved:
+        job = build_job(
+            config, group, device, data, copy.deepcopy(saved.progress), for_training=False
+        )
+        wanted = {n for n in job.registry.names if n.partition(".")[0] not in _FOR_TRAINING_ONLY}
+        state = saved.load_components(wanted & saved.components)
+        load_state(job, state, anew=job.registry.names - wanted)
+    else:
+        notes: list[str] = []
+        init = Init(config, group, notes)
+        job = build_job(
+            config, group, device, data, Progress(), init.load_weights, for_training=False
+        )
+        print(*notes, sep="\n", end="\n" if notes else "")
+    metrics: dict[str, float] = {}
+    for split in splits:
+        metrics |= evaluate(job, split, lambda: None) | job.hooks.take_logged()
+    return metrics
+
+
+@dataclass(frozen=True)
+class ModuleReport:
+    name: str
+    trainable: int
+    frozen: int
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    modules: list[ModuleReport]
+    trainable: int
+    frozen: int
+    samples: int
+    """In the micro-batch that the operations and the memory were measured on."""
+    forward_flops: int
+    backward_flops: int
+    state_bytes: int
+    host_bytes: int
+    device_bytes: int | None
+
+
+def report_job(config: Config, depth: int) -> ModelReport:
+    job = _start(config)
+    counts: dict[str, Counter[bool]] = {}
+    for name, parameter in job.task.model.named_parameters():
+        module = ".".join(name.split(".")[:-1][:depth]) or "(own)"
+        counts.setdefault(module, Counter())[parameter.requires_grad] += parameter.numel()
+    batch, forward, backward = job.data.train.sample(), 0, 0
+    for step in job.task.steps.train.values():
+        with FlopCounterMode(display=False) as counter:
+            loss = job.task(step, batch).returned[step.loss]
+            so_far = counter.get_total_flops()
+            loss.backward()
+        forward, backward = forward + so_far, backward + counter.get_total_flops() - so_far
+    total = sum(counts.values(), Counter[bool]())
+    return ModelReport(
+        modules=[ModuleReport(name, count[True], count[False]) for name, count in counts.items()],
+        trainable=total[True],
+        frozen=total[False],
+        samples=batch.size,
+        forward_flops=forward,
+        backward_flops=backward,
+        state_bytes=sum(t.nbytes for t in (*job.task.parameters(), *job.task.buffers())),
+        host_bytes=psutil.Process().memory_info().rss,
+        device_bytes=torch.cuda.max_memory_allocated() if job.device.type == "cuda" else None,
+    )

@@ -1,0 +1,1 @@
+"""`init_from`: weights, and whole runs, that come from elsewhere."""

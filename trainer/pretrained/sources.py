@@ -1,0 +1,153 @@
+"""Turns what `init_from.path` names into a local path. Downloads are cached by their whole URL."""
+
+import fcntl
+import hashlib
+import importlib.util
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+
+from traind.core.errors import UsageError, suggestion
+from traind.core.extras import optional_import
+
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+_OSS_VARIABLES = {
+    "endpoint": "OSS_ENDPOINT",
+    "access_key_id": "OSS_ACCESS_KEY_ID",
+    "secret_access_key": "OSS_ACCESS_KEY_SECRET",
+}
+
+Download = tuple[int | None, Iterable[bytes]]
+
+
+def fetch(name: str) -> Path:
+    scheme, is_url, rest = name.partition("://")
+    if not is_url:
+        return Path(name).expanduser()
+    match scheme:
+        case "http" | "https":
+            return _cached(name, _from_web(name))
+        case "s3" | "gs" | "az" | "oss":
+            return _cached(name, _from_object_store(scheme, rest))
+        case "hf":
+            return _from_hub(rest)
+        case "torchvision":
+            return fetch(_torchvision_url(rest))
+        case "open-mmlab":
+            return fetch(_open_mmlab_url(rest))
+    known = "https, s3, gs, az, oss, hf, torchvision and open-mmlab"
+    raise UsageError(f"{scheme}:// is not supported; there are {known}")
+
+
+def _cached(url: str, download: AbstractContextManager[Download]) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "traind")
+    folder = folder / hashlib.sha256(url.encode()).hexdigest()[:32]
+    file = folder / ("weights" + Path(urlsplit(url).path).suffix[:20])
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one rank downloads, and the others wait for it
+        if file.exists():
+            return file
+        partial = folder / "partial"
+        with download as (size, chunks), partial.open("wb") as out:
+            tenths = 0
+            for chunk in chunks:
+                out.write(chunk)
+                now = 10 * out.tell() // size if size else out.tell() >> 27
+                if now > tenths:
+                    of = f" of {size / 1e6:.1f}" if size else ""
+                    print(
+                        f"downloading {Path(urlsplit(url).path).name}: {out.tell() / 1e6:.1f}{of} MB"
+                    )
+                tenths = now
+            out.flush()
+            os.fsync(out.fileno())
+        return partial.replace(file)
+
+
+@contextmanager
+def _from_web(url: str) -> Iterator[Download]:
+    try:
+        with httpx.stream("GET", url, follow_redirects=True, timeout=60) as response:
+            if not response.is_success:
+                raise UsageError(
+                    f"the server answered {response.status_code} {response.reason_phrase}"
+                )
+            yield int(response.headers.get("content-length", 0)) or None, response.iter_bytes()
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise UsageError(f"the download failed: {error}") from None
+
+
+@contextmanager
+def _from_object_store(scheme: str, rest: str) -> Iterator[Download]:
+    stores = optional_import("obstore.store", f"{scheme}://")
+    errors = optional_import("obstore.exceptions", f"{scheme}://")
+    bucket, _, key = rest.partition("/")
+    try:
+        if scheme == "oss":
+            if missing := [name for name in _OSS_VARIABLES.values() if not os.environ.get(name)]:
+                raise UsageError(f"oss:// needs {', '.join(missing)} in the environment")
+            options = {option: os.environ[name] for option, name in _OSS_VARIABLES.items()}
+            options["endpoint"], by_host = oss_endpoint(options["endpoint"], bucket)
+            store = stores.S3Store(bucket, virtual_hosted_style_request=by_host, **options)
+        else:
+            store = stores.from_url(f"{scheme}://{bucket}")
+        result = store.get(key)
+        yield result.meta["size"], result.stream()
+    except (errors.BaseError, FileNotFoundError) as error:
+        raise UsageError(f"the download failed: {str(error).splitlines()[0]}") from None
+
+
+def oss_endpoint(endpoint: str, bucket: str) -> tuple[str, bool]:
+    """OSS speaks S3, but its own hosts want the bucket in the host name."""
+    parts = urlsplit(endpoint if "://" in endpoint else f"https://{endpoint}")
+    by_host = (parts.hostname or "").endswith(".aliyuncs.com")
+    return f"{parts.scheme}://{f'{bucket}.' if by_host else ''}{parts.netloc}", by_host
+
+
+def _from_hub(rest: str) -> Path:
+    """`owner/name`, then optionally `@revision` and `/file`."""
+    hub = optional_import("huggingface_hub", "hf://")
+    owner, _, rest = rest.partition("/")
+    name, _, file = rest.partition("/")
+    name, _, revision = name.partition("@")
+    failure: Exception | None = None
+    for candidate in [file] if file else _HUB_FILES:
+        try:
+            return Path(
+                hub.hf_hub_download(f"{owner}/{name}", candidate, revision=revision or None)
+            )
+        except Exception as error:  # its errors have no common base
+            failure = failure or error
+    raise UsageError(f"the download failed: {str(failure).strip().splitlines()[0]}")
+
+
+def _torchvision_url(rest: str) -> str:
+    """`resnet50`, or `resnet50.IMAGENET1K_V1`."""
+    models = optional_import("torchvision.models", "torchvision://")
+    name, _, version = rest.partition(".")
+    try:
+        return str(models.get_model_weights(name)[version or "DEFAULT"].url)
+    except (ValueError, KeyError):
+        hint = suggestion(name, set(models.list_models()) - {name})
+        raise UsageError(f"torchvision has no weights '{rest}'{hint}") from None
+
+
+def _open_mmlab_url(name: str) -> str:
+    """From the list that mmengine ships, read without importing it."""
+    spec = importlib.util.find_spec("mmengine")
+    if spec is None or spec.origin is None:
+        raise UsageError(
+            "open-mmlab:// needs mmengine's list of models; give the https:// URL instead"
+        )
+    folder = Path(spec.origin).with_name("hub")
+    urls = json.loads((folder / "openmmlab.json").read_text())
+    name = json.loads((folder / "deprecated.json").read_text()).get(name, name)
+    if name not in urls:
+        raise UsageError(f"mmengine lists no model '{name}'{suggestion(name, urls)}")
+    return str(urls[name])
