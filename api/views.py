@@ -76,8 +76,9 @@ class Views:
         found: dict[str, Probe] = {}
         for entry in (await self.probe_steps()).steps:
             for mode in entry.modes if entry.step == step else []:
-                probes = self.records.unwritten_probes.get((step, mode)) or await asyncio.to_thread(
-                    documents.read, self.records.store, probe_key(step, mode), ProbeSet
-                )
+                probes = self.records.unwritten_probes.get((step, mode))
+                if probes is None:
+                    store, key = self.records.store, probe_key(step, mode)
+                    probes = await asyncio.to_thread(documents.read, store, key, ProbeSet)
                 found |= probes.probes
         return Probes(step=step, probes=found)

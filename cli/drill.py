@@ -90,7 +90,12 @@ class Stretch:
     def first_difference(self, other: "Stretch") -> Difference | None:
         own = {tuple(note["mark"]): note["state"] for note in self.notes}
         for note in sorted(other.notes, key=lambda note: note["mark"][0]):
-            a, b = own.get(tuple(note["mark"]), note["state"]), note["state"]
+            step, a, b = note["mark"][0], own.get(tuple(note["mark"])), note["state"]
+            if a is None:
+                # A preemption may save between a step and its evaluation, where nothing else does.
+                if step <= self.step and not note["is_extra"]:
+                    return Difference(step, ["the position in the data"])
+                continue
             if names := [name for name in a | b if a.get(name) != b.get(name)]:
                 rank = {"metric": 0, "model": 1}
                 names.sort(key=lambda name: rank.get(name.replace("/", " ").split()[0], 2))

@@ -45,6 +45,7 @@ def _watch(leg: Leg, run: Run) -> None:
         nonlocal fault
         progress = manifest.progress
         note = {"mark": progress.mark[:4], "state": fingerprint(manifest), "restarts": run.restarts}
+        note["is_extra"] = manifest.reason in ("preempt", "stop", "epochs", "best", "milestone")
         with Path(leg.notes).open("a") as notes:
             print(json.dumps(note), file=notes)
         if fault and progress.step >= leg.fault_step and not progress.finished:

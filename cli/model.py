@@ -32,14 +32,14 @@ def show_evaluation(
         )
     records = read_records(config.run_dir) if has_run else None
     checkpoint = choose_checkpoint(records.catalog, wanted) if records else None
-    from traind.trainer.inspection import evaluate_job
+    from traind.trainer.inspection import evaluate_job, users_errors
     from traind.trainer.snapshot.restore import SavedCheckpoint
 
     saved = None
     if records and checkpoint:
         saved = SavedCheckpoint(records.store, read_manifest(records.store, checkpoint.id))
         print(f"checkpoint {checkpoint.id} at step {saved.progress.step}", file=sys.stderr)
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), users_errors(config):
         metrics = {name: json_float(v) for name, v in evaluate_job(config, saved, splits).items()}
     rows = [(name, text.number(value)) for name, value in metrics.items()]
     print(json.dumps(metrics) if as_json else text.table(rows))
@@ -47,9 +47,9 @@ def show_evaluation(
 
 def show_report(file: Path, overrides: Sequence[str], depth: int, as_json: bool) -> None:
     config = load_config(file, overrides)
-    from traind.trainer.inspection import report_job
+    from traind.trainer.inspection import report_job, users_errors
 
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), users_errors(config):
         report = report_job(config, depth)
     if as_json:
         print(json.dumps(dataclasses.asdict(report)))
@@ -68,6 +68,5 @@ def show_report(file: Path, overrides: Sequence[str], depth: int, as_json: bool)
         ("host memory", text.size(report.host_bytes)),
         *([("device memory, peak", text.size(report.device_bytes))] if report.device_bytes else []),
     ]
-    print(
-        f"\nfor one micro-batch of {report.samples}, before any optimizer state:\n{text.table(rows)}"
-    )
+    print(f"\nfor one micro-batch of {report.samples}, before any optimizer state:")
+    print(text.table(rows))

@@ -42,9 +42,12 @@ def write_starter(directory: Path, texts: Sequence[Path]) -> None:
 
 def check_config(file: Path, overrides: Sequence[str]) -> None:
     config = load_config(file, overrides)
-    from traind.trainer.inspection import check_job
+    from traind.trainer.inspection import check_job, users_errors
 
-    with contextlib.redirect_stdout(sys.stderr):  # whatever the user's code prints is not YAML
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        users_errors(config),
+    ):  # whatever the user's code prints is not YAML
         run_values = check_job(config)
     resolved = config.resolved((), config.settings.model_dump(), run_values)
     resolved["run_dir"] = str(config.run_dir)

@@ -7,6 +7,8 @@ import logging.handlers
 import os
 import queue
 import sys
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -15,12 +17,13 @@ from traind.api.server import run_daemon
 from traind.cli.console import RunConsole
 from traind.core import process
 from traind.core.config.loading import Config
-from traind.core.errors import EXIT_FAILED, TraindError
+from traind.core.errors import EXIT_FAILED, EXIT_PREEMPTED, TraindError
 from traind.daemon.run import Run
 
 log = logging.getLogger("traind")
 
 _QUEUED_RECORDS = 100_000
+_LAST_LINES_SECONDS = 5.0
 _LOG_FILE_BYTES = 50 << 20
 
 
@@ -41,6 +44,8 @@ def run_config(
         log_file.run = run
         console.follow(run)
         watch(run)
+        if grace := config.settings.recovery.grace_seconds:
+            threading.Thread(target=_exit_after_grace, args=(run, grace), daemon=True).start()
 
     # Neither the loop nor the interpreter is shut down in order: that would wait for threads that
     # are stuck on storage.
@@ -54,11 +59,24 @@ def run_config(
     except Exception:
         log.exception("traind itself failed; the checkpoints are unharmed")
         code = EXIT_FAILED
-    with contextlib.suppress(OSError, queue.Full):
-        printer.stop()
-        console.close()
-        sys.stdout.flush()
+
+    def finish_printing() -> None:
+        with contextlib.suppress(OSError, queue.Full):
+            printer.stop()
+            console.close()
+            sys.stdout.flush()
+
+    finisher = threading.Thread(target=finish_printing, daemon=True)
+    finisher.start()
+    finisher.join(_LAST_LINES_SECONDS)
     os._exit(code)
+
+
+def _exit_after_grace(run: Run, grace: float) -> None:
+    """The supervisor keeps the deadline. This is for when its own last steps are stuck."""
+    while run.preempted_at is None or time.monotonic() < run.preempted_at + grace + 1:
+        time.sleep(0.1)
+    os._exit(EXIT_PREEMPTED)
 
 
 class _LogFile(logging.Handler):

@@ -13,8 +13,8 @@ from traind.core.progress import Progress
 from traind.core.store import Store
 
 _FOLDER = "checkpoints"
-_NEWEST = "newest.json"
-_KEY = re.compile(rf"{_FOLDER}/(\d+-\d+)/(.+)")
+_INDEX = "index/checkpoints.json"
+_KEY = re.compile(rf"{_FOLDER}/(\d+-\d+)/(manifest\.json|damaged\.json|rank-\d+/.+)")
 _MANIFEST = "manifest.json"
 _DAMAGE_NOTE = "damaged.json"
 
@@ -52,10 +52,10 @@ class Checkpoint:
     files: frozenset[str]
 
 
-class _Newest(BaseModel):
-    """Written after each commit. It tells a lost manifest from one that was never written."""
+class _Index(BaseModel):
+    """Tells a lost manifest from one that was never written, or that is being pruned."""
 
-    id: str
+    ids: list[str]
 
 
 class _DamageNote(BaseModel):
@@ -75,13 +75,12 @@ class Catalog:
         """Those of the damaged that the store has a note about."""
 
         names: dict[str, set[str]] = {}
-        newest = self._read_newest()  # before the listing, in case a daemon commits meanwhile
+        self._indexed = self._read_index()
         for key in store.list(_FOLDER):
             if match := _KEY.fullmatch(key):
                 names.setdefault(match[1], set()).add(match[2])
         committed = {id for id, found in names.items() if found & {_MANIFEST, _DAMAGE_NOTE}}
-        if newest and all(commit_order(id) < commit_order(newest) for id in committed):
-            committed.add(newest)
+        committed |= self._indexed
         for identifier in sorted(committed - set(abandoned), key=commit_order):
             try:
                 if _DAMAGE_NOTE in names.get(identifier, ()):
@@ -90,7 +89,8 @@ class Catalog:
                     raise DamageError(note.cause)
                 self._add(read_manifest(store, identifier))
             except DamageError as error:
-                self.damaged[identifier] = str(error)
+                if identifier in self.set_aside or not self._was_pruned(identifier):
+                    self.damaged[identifier] = str(error)
 
     @property
     def newest(self) -> Checkpoint | None:
@@ -100,7 +100,6 @@ class Catalog:
     def commit(self, manifest: Manifest) -> Checkpoint:
         """Every file that `manifest` names must be durable already."""
         self._store.put(self._key(manifest.id, _MANIFEST), documents.encode(manifest))
-        self._store.put(_NEWEST, documents.encode(_Newest(id=manifest.id)))
         return self._add(manifest)
 
     def forget(self, identifiers: Collection[str]) -> None:
@@ -122,9 +121,11 @@ class Catalog:
             note = _DamageNote(cause=self.damaged[identifier])
             self._store.put(self._key(identifier, _DAMAGE_NOTE), documents.encode(note))
             self.set_aside.add(identifier)
+            self._write_index()
 
     def sweep(self) -> None:
         """Delete what no checkpoint needs. No checkpoint may be in the middle of being written."""
+        self._write_index()
         needed = {self._key(entry.id, _MANIFEST) for entry in self.checkpoints}
         needed.update(*(entry.files for entry in self.checkpoints))
         whole = {entry.id for entry in self.checkpoints} | self.damaged.keys()
@@ -153,11 +154,28 @@ class Catalog:
         self.checkpoints = [*self.checkpoints, entry]
         return entry
 
-    def _read_newest(self) -> str | None:
+    def _was_pruned(self, identifier: str) -> bool:
+        """By a running daemon, since this catalog's listing."""
+        has_manifest = self._key(identifier, _MANIFEST) in self._store.list(
+            checkpoint_folder(identifier)
+        )
+        return not has_manifest and identifier not in self._read_index()
+
+    def _read_index(self) -> set[str]:
         try:
-            return documents.read(self._store, _NEWEST, _Newest).id
+            return set(documents.read(self._store, _INDEX, _Index).ids)
         except DamageError:
-            return None
+            return set()
+
+    def _write_index(self) -> None:
+        live = {entry.id for entry in self.checkpoints} | (self.damaged.keys() - self.set_aside)
+        if live != self._indexed:
+            try:
+                self._store.put(_INDEX, documents.encode(_Index(ids=sorted(live))))
+                self._indexed = live
+            except OSError:  # a full disk must not keep us from making room on it
+                self._store.delete(_INDEX)
+                self._indexed = set()
 
     @staticmethod
     def _key(identifier: str, name: str) -> str:

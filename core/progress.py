@@ -26,6 +26,8 @@ class Progress:
     floor_step: int = 0
     """Where the run was last extended or changed. A rollback goes no further back."""
     finished: bool = False
+    infinite_weights: list[str] = field(default_factory=list)
+    """Those that the run started with, to forbid a transition, say. Any others are damage."""
     lr: dict[str, list[float]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     best: dict[str, tuple[int, float]] = field(default_factory=dict)

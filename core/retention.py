@@ -27,9 +27,9 @@ def kept(
 ) -> set[int]:
     """The indices to keep among `checkpoints`, which are oldest first.
 
-    Beside the newest, the best and the milestones, keep a base from which any rollback can replay to its target, which lies at
-    most `rollback_reach` steps back, and the checkpoint that will be the next base. Step 0 needs
-    none, since it can be built again.
+    Beside the newest, the best and the milestones, keep a base from which any rollback can replay
+    to its target, which lies at most `rollback_reach` steps back, and the checkpoint that will be
+    the next base. Step 0 needs none, since it can be built again.
     """
     indices = range(len(checkpoints))
     keep = set(indices[-policy.keep_last :])

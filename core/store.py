@@ -42,8 +42,8 @@ class Store(Protocol):
     def delete(self, key: str) -> None:
         """Remove an object durably, if it exists."""
 
-    def discard_partial(self) -> None:
-        """Remove what interrupted writes left. No write may be under way."""
+    def discard_partial(self, folder: str) -> None:
+        """Remove what interrupted writes and deletions left there. None may be under way."""
 
 
 def open_store(location: str) -> Store:
@@ -99,10 +99,13 @@ class FolderStore:
     def delete(self, key: str) -> None:
         self._remove(self._path(key))
 
-    def discard_partial(self) -> None:
-        for path in _files_below(self._root):
+    def discard_partial(self, folder: str) -> None:
+        for path in _files_below(self._path(folder)):
             if path.name.startswith(".") and path.name.endswith(_PARTIAL_SUFFIX):
-                self._remove(path)
+                path.unlink(missing_ok=True)
+        for parent, _, _ in os.walk(self._path(folder), topdown=False):
+            with contextlib.suppress(OSError):
+                Path(parent).rmdir()
 
     def _remove(self, path: Path) -> None:
         try:

@@ -178,6 +178,12 @@ class Attempt:
             log.info("resumed at %s from %s", place, source)
         if self._launch.paused:
             log.info("the run is paused; `traind resume` goes on")
+        if (detours := self._launch.detours) and not run.restarts:
+            log.warning(
+                "after a rollback to step %d, this run leaves out the data from there to sample %d "
+                "of epoch %d. To train on all of it, start a new run with another run_dir",
+                *(detours[-1].step, detours[-1].position, detours[-1].epoch),
+            )
         for note in notes:
             log.warning("%s", note)
 

@@ -117,7 +117,7 @@ class Checkpointer:
                 break
             except (SaveError, ChildDied, OSError) as error:
                 with contextlib.suppress(OSError):  # on a full disk, the remains are in the way
-                    await self._records.in_thread(self._discard_remains)
+                    await self._records.in_thread(self._records.tidy)
                 if isinstance(error, PoisonedError):
                     raise
                 if not delays:
@@ -175,11 +175,6 @@ class Checkpointer:
             finally:
                 writer.handed_over()
         return self._writer
-
-    def _discard_remains(self) -> None:
-        self._records.journal.flush()  # the fence
-        self._records.store.discard_partial()
-        self._records.catalog.sweep()
 
     def _prune(self) -> None:
         catalog, settings = self._records.catalog, self._run.config.settings

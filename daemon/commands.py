@@ -48,7 +48,9 @@ class Commands:
 
     def checkpoint(self) -> Command:
         self._refuse_if_ending("take a checkpoint")
-        return self._start("checkpoint", self._saved(self._orders.issue("snapshot", "request")))
+        return self._start(
+            "checkpoint", self._checkpointed(self._orders.issue("snapshot", "request"))
+        )
 
     def pause(self, release: bool) -> Command:
         self._refuse_if_ending("pause")
@@ -56,14 +58,16 @@ class Commands:
         if records.journal.pause is None or (release and not self._run.is_released):
             log.info("pausing" + (" and freeing the device" if release else ""))
             records.record(Pause(release=release))
+        self._orders.overtake(self._run.progress.step)
         return self._start("pause", self._paused(self._orders.issue("pause", "pause")))
 
     def resume(self) -> Command:
         self._refuse_if_ending("resume")
-        if self._run.records.journal.pause is None:
+        if self._run.records.journal.pause is None and self._run.phase != "paused":
             return self._start("resume", self._resumed(None))
         log.info("resuming")
         self._run.records.record(Resume())
+        self._orders.overtake(self._run.progress.step)
         return self._start("resume", self._resumed(self._orders.issue("resume")))
 
     def stop(self) -> Command:
@@ -105,6 +109,11 @@ class Commands:
         finally:
             del self._tasks[command.id]
 
+    async def _checkpointed(self, order: asyncio.Future[Answer]) -> int:
+        if (await order).nothing_to_save:
+            raise TraindError("there is nothing to save: the ranks have not taken a step")
+        return await self._saved(order)
+
     async def _saved(self, order: asyncio.Future[Answer]) -> int:
         answer = await order
         if answer.saving:
@@ -123,10 +132,9 @@ class Commands:
         return step
 
     async def _resumed(self, order: asyncio.Future[Answer] | None) -> int:
-        if order is None:
-            return self._run.progress.step
-        await self._make_durable()
-        return (await order).step
+        if self._run.records.is_claimed:  # also when repeated: the first may not have been recorded
+            await self._make_durable()
+        return (await order).step if order else self._run.progress.step
 
     async def _stopped(self) -> int:
         run = self._run

@@ -135,11 +135,16 @@ class Journal:
                     raise self._fenced() from None
             self._next_number += 1
             self._unwritten.popleft()
+        self.check_fence()
+
+    def check_fence(self) -> None:
+        """It only reads, so it works on a full disk."""
         try:
-            self._store.get(self._next_key)
+            found = self._store.get(self._next_key)
         except FileNotFoundError:
             return
-        raise self._fenced()
+        if self._daemon.encode() not in found:
+            raise self._fenced()
 
     @property
     def _next_key(self) -> str:

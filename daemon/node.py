@@ -65,7 +65,7 @@ class Node:
         saving = self.checkpointer.save(snapshot, reason) if snapshot else None
         saved = snapshot or self._run.records.catalog.newest
         answered = [order.id for order in self.orders.open if order.action != "resume"]
-        self.orders.answer(answered, Answer(saved.progress.step if saved else 0, saving))
+        self.orders.answer(answered, Answer(saved.progress.step if saved else 0, saving, not saved))
         return saving
 
     def flush_soon(self) -> None:

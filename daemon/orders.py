@@ -14,6 +14,7 @@ from traind.daemon.checkpointer import Saving
 class Answer:
     step: int
     saving: Saving | None = None
+    nothing_to_save: bool = False
 
 
 class Orders:
@@ -34,6 +35,14 @@ class Orders:
             self._send(order)
         return answer
 
+    def overtake(self, step: int) -> None:
+        """Call before a pause or a resume, so that new ranks are not sent an outdated one."""
+        for order, answer in list(self._open.values()):
+            if order.action == "pause":
+                self._open[order.id] = Order(order.id, "snapshot", order.reason), answer
+            elif order.action == "resume":
+                self.answer([order.id], Answer(step))
+
     def connect(self, send: Callable[[Order], None] | None) -> None:
         self._send = send
         if send:
@@ -42,6 +51,6 @@ class Orders:
 
     def answer(self, identifiers: Iterable[int], answer: Answer) -> None:
         for identifier in identifiers:
-            _, future = self._open.pop(identifier)
-            if not future.done():
+            _, future = self._open.pop(identifier, (None, None))
+            if future and not future.done():
                 future.set_result(answer)

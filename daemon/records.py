@@ -23,6 +23,8 @@ log = logging.getLogger("traind")
 T = TypeVar("T")
 
 _MAX_UNWRITTEN_PROBES = 1000
+# In the order in which a run is copied: once the journal is whole, so is the copy.
+_FOLDERS = ("checkpoints", "index", "history", "probes", journal.FOLDER)
 
 
 class Records:
@@ -99,13 +101,19 @@ class Records:
         """All changes to the store, except the writer's, are made in one thread and in order."""
         return await asyncio.wrap_future(self._thread.submit(work))
 
+    def tidy(self) -> None:
+        """Remove what failed or interrupted writes left. The writer must be at rest."""
+        self.journal.check_fence()
+        for folder in _FOLDERS:
+            self.store.discard_partial(folder)
+        self.catalog.sweep()
+
     def _flush(self) -> None:
-        self.journal.flush()
-        if not self._is_tidy:
-            self.directory.link_store(StoreLink(self.run_id, self.store.location()))
-            self.store.discard_partial()
-            self.catalog.sweep()
+        if not self._is_tidy:  # first, since the remains may be what fills the disk
+            self.tidy()
             self._is_tidy = True
+        self.journal.flush()
+        self.directory.link_store(StoreLink(self.run_id, self.store.location()))
         self.history.flush()
         for place, probes in self.unwritten_probes.copy().items():
             self.store.put(probe_key(*place), documents.encode(probes))
@@ -136,6 +144,11 @@ def open_records(directory: RunDirectory, location: str | None) -> Records:
     link = directory.store_link()
     records = _open(directory, location, directory.history_cache)
     if link is None:
+        if records.is_empty and (found := [k for f in _FOLDERS for k in records.store.list(f)]):
+            raise UsageError(
+                f"checkpoint.store: {location} has files that are not traind's: {found[0]}. "
+                "Name a new or empty folder."
+            )
         return records
     if records.run_id != link.run_id:
         raise UsageError(
@@ -171,10 +184,9 @@ def _carry_over(old: Store, new: Store) -> bool:
         if len(old_entries) <= len(new_entries):
             return False
         log.info("copying the run from %s to %s", old.location(), new.location())
-        keys = [*old.list("checkpoints"), *old.list("history"), *old.list("probes")]
-        # The journal goes last: once it is whole, so is the copy.
-        for key in [*sorted(keys, key=lambda key: key.endswith(".json")), *old_entries]:
-            new.put(key, old.get(key))
+        for folder in _FOLDERS:
+            for key in sorted(old.list(folder), key=lambda key: key.endswith("manifest.json")):
+                new.put(key, old.get(key))
     except OSError as error:
         raise TraindError(f"cannot copy the run to {new.location()}: {error}") from None
     return True

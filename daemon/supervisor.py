@@ -38,7 +38,7 @@ class Supervisor:
         self._run, self._node, self._records = run, node, run.records
         self._recovery = run.config.settings.recovery
         self._restarts = Restarts(self._recovery.max_restarts)
-        self._has_trained = False
+        self._has_trained = self._has_rolled_back = False
         self._cut: str | None = None
 
     async def run(self) -> int:
@@ -114,6 +114,8 @@ class Supervisor:
         """Sit out a pause that freed the device, and the import of torch. False means: leave."""
         run, node = self._run, self._node
         while run.is_released and not run.leaving:
+            if run.fatal:
+                raise run.fatal
             run.phase = "paused"
             run.goodput.switch("paused")
             retry_at = node.checkpointer.retry_at
@@ -148,7 +150,8 @@ class Supervisor:
         return Launch(
             run_id=records.run_id,
             config=run.config,
-            accept_changes=run.accept_changes,
+            # A rollback's base may be from before a change that was accepted since.
+            accept_changes=run.accept_changes or self._has_rolled_back,
             resume=resume,
             paused=records.journal.pause is not None,
             detours=tuple(rollback.detour for rollback in records.journal.rollbacks),
@@ -202,6 +205,7 @@ class Supervisor:
         abandoned += [] if bases else list(records.catalog.damaged)
         records.record(Rollback(failed_step=failed.step, detour=detour, abandoned=abandoned))
         await records.in_thread(lambda: records.catalog.abandon(abandoned))
+        self._has_rolled_back = True
         self._node.slots.drop_after(detour.step)
         self._node.flush_soon()
         self._restarts = Restarts(self._recovery.max_restarts)
@@ -282,6 +286,10 @@ class Supervisor:
             log.error("the run failed (%s): %s", saved, error or "its last steps are not saved")
         elif outcome == "finished":
             log.info("finished: %s in %s", saved, self._records.directory.path)
+            if skipped := self._run.progress.skipped_batches:
+                log.info("%d batches were skipped, or passed over by rollbacks", skipped)
+            if self._run.progress.bad_streak:
+                log.warning("the run ended on batches whose loss or gradient was not finite")
         else:
             log.info("%s: %s. Run the same command to resume", outcome, saved)
 

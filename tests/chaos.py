@@ -194,7 +194,9 @@ class Chaos:
         names = [path.name for path in folders[-1].iterdir()]
         if "manifest.json" not in names:
             return "commit" if any(name.endswith(".partial") for name in names) else "writing"
-        is_noted = folders[-1].name in (self.project.store / "newest.json").read_text()
+        is_noted = (
+            folders[-1].name in (self.project.store / "index" / "checkpoints.json").read_text()
+        )
         return "training" if is_noted else "commit"
 
 

@@ -126,7 +126,10 @@ def test_openapi_lists_the_routes(held):
     assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == {
         *(f"GET /{name}" for name in ("healthz", "readyz")),
         *(f"GET /v1/{name}" for name in ("status", "lr", "metrics", "metrics/history")),
-        *(f"GET /v1/{name}" for name in ("checkpoints", "commands/{id}")),
+        *(
+            f"GET /v1/{name}"
+            for name in ("checkpoints", "commands/{id}", "probes", "probes/{step}")
+        ),
         *(f"POST /v1/{name}" for name in ("checkpoints", "pause", "resume", "stop")),
     }
     assert "openapi.json" in held.http.get(held.url + "/docs").text

@@ -107,3 +107,13 @@ def test_a_damaged_metrics_cache_is_rebuilt(project):
     daemon = project.start("train.max_steps=12")
     project.wait_until_reached("update-11")
     assert daemon.get("/v1/metrics/history", name="train/loss") == expected
+
+
+def test_a_lost_manifest_is_noticed_in_an_older_checkpoint_too(project):
+    older = project.checkpoints()[4]
+    file_of(older, "manifest").unlink()
+    assert f"{older['id']}/manifest.json is missing" in project.cli(
+        "verify", project.run_dir, expect=1
+    )
+    assert f"checkpoint {older['id']} is damaged" in project.run("train.max_steps=11")
+    assert file_of(older, "tensors").exists()

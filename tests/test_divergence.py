@@ -117,3 +117,35 @@ def test_an_fp16_overflow_is_not_divergence(make_project, uninterrupted):
     assert "warning" not in project.run(expect=75) + project.run()
     assert project.status()["skipped_batches"] > 0
     assert_same_run(project, uninterrupted(changes))
+
+
+def test_ruined_weights_are_still_refused_after_a_recovery_from_memory(make_project):
+    changes = {"optimizer._target_": "toy.RuinousAdam", "checkpoint.every_steps": 1}
+    project = make_project(changes | {"checkpoint.keep_last": 1, "train.max_steps": 5})
+    (project.folder / "ruin").touch()
+    project.plant("update-5", "hold")
+    daemon = project.start()
+    project.wait_until_reached("update-5")
+    daemon.post("pause", expect=202, wait=0, body={"release": True})
+    project.release("update-5")
+    daemon.wait_for_status(lambda status: not status["workers"])
+    daemon.post("resume")
+    daemon.finish(1)
+    assert project.checkpoint_steps() == [4]
+
+
+def test_a_run_with_no_good_batch_does_not_count_as_finished(make_project):
+    project = make_project({"data.train.poisoned": list(range(22)), "train.epochs": 1})
+    assert "no batch had a finite loss" in project.run(expect=1)
+
+
+def test_a_rollback_to_a_checkpoint_from_before_an_accepted_change(make_project):
+    changes = {"data.train.size": 120, "data.train.poisoned": [50], "checkpoint.keep_last": 9}
+    project = make_project(changes | {"recovery.on_nonfinite": "rollback"})
+    project.plant("update-5", "SIGTERM")
+    project.run(expect=75)
+    project.plant("update-6", "SIGTERM")
+    project.run("optimizer.lr=0.02", "--accept-changes", expect=75)
+    output = project.run("optimizer.lr=0.02")
+    assert "rolling back to step 5" in output
+    assert "4 batches were skipped" in output

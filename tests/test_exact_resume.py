@@ -91,3 +91,12 @@ def test_a_resume_on_another_rank_count_sees_each_sample_once(make_project, rank
     project.run(expect=75)
     assert f"ranks: 2 -> {ranks}" in project.run(f"cluster.ranks_per_node={ranks}")
     assert sorted(project.take_reads()) == list(range(22))
+
+
+def test_extra_state_that_an_interrupted_evaluation_changed(make_project, uninterrupted):
+    changes = {"model._target_": "toy.Counting", "data.micro_batch_size": 2}
+    project = make_project(changes)
+    project.plant("load-val-4", "SIGTERM")
+    project.run(expect=75)
+    project.run()
+    assert_same_run(project, uninterrupted(changes))

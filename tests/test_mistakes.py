@@ -145,3 +145,19 @@ def test_text_from_the_environment_is_never_stored_and_numbers_are_compared(make
     stored = b"".join(filter(None, contents(project.run_dir).values()))
     assert b"${env:HUB_TOKEN}" in stored
     assert b"-secret" not in stored + printed.encode()
+
+
+def test_a_store_with_someone_elses_files_is_refused(make_project):
+    project = make_project({"checkpoint.store": "."})
+    theirs = project.folder / "checkpoints" / "20240501-120000" / "rank-0" / "model.pt"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("precious")
+    assert "has files that are not traind's" in project.run(expect=2)
+    assert theirs.read_text() == "precious"
+
+
+def test_samples_of_unequal_shape_name_the_collate_key(make_project):
+    project = make_project({"data.train._target_": "toy.Ragged", "data.num_workers": 1})
+    for output in (project.run(expect=2), project.cli("check", project.file, expect=2)):
+        assert "data.collate: the samples cannot be stacked" in output
+        assert "Traceback" not in output

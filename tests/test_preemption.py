@@ -4,6 +4,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,10 @@ import pytest
 from tests.harness import ENDLESS, RANDOM, TRAIND, assert_same_run, wait_for
 
 BUSY = RANDOM | {"cluster.ranks_per_node": 2, "data.num_workers": 1}
+UNREAD_OUTPUT = (
+    "import os, sys; unread, output = os.pipe(); os.set_inheritable(unread, True);"
+    "os.dup2(output, 1); os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 def test_each_signal_to_every_process_at_once_drains_cleanly(make_project, uninterrupted):
@@ -130,3 +135,12 @@ def test_a_terminal_shows_a_bar_and_its_closing_drains_the_run(make_project):
     os.close(terminal)
     assert process.wait(60) == 75
     assert project.checkpoints()[0]["reason"] == "preempt"
+
+
+def test_a_reader_that_has_stalled_cannot_hold_up_the_exit(make_project):
+    project = make_project(ENDLESS | {"model._target_": "toy.Chatty"})
+    daemon = project.start(prefix=[sys.executable, "-c", UNREAD_OUTPUT])
+    daemon.wait_for_step(1000)
+    daemon.send(signal.SIGTERM)
+    daemon.finish(75)
+    assert project.checkpoint_steps()[0] >= 1000

@@ -188,3 +188,17 @@ def test_nothing_piles_up_over_restarts_and_200_checkpoints(make_project):
     daemon.kill()
     assert not Path(sockets[0]).parent.exists()
     assert not leftover.exists()
+
+
+def test_a_pause_that_was_resumed_does_not_come_back_with_new_ranks(make_project):
+    checkpoint = {"every_steps": 1, "max_wait_seconds": 0}
+    daemon = make_project(ENDLESS | {"checkpoint": checkpoint}).start()
+    daemon.wait_for_status(lambda status: status["last_checkpoint"])
+    daemon.hold_writer()
+    daemon.wait_for_step(daemon.status()["step"] + 50)  # by now both buffers wait for the writer
+    daemon.post("pause", expect=202, wait=0)
+    daemon.wait_for_state("paused")
+    step = daemon.post("resume")["step"]
+    os.kill(daemon.status()["workers"][0]["pid"], signal.SIGKILL)
+    daemon.wait_for_status(lambda status: status["restarts"])
+    daemon.wait_for_status(lambda status: status["state"] == "running" and status["step"] > step)

@@ -1,15 +1,32 @@
-"""Undoes what a forward pass did to the model's buffers, such as BatchNorm's statistics."""
+"""Undoes what a forward pass did to buffers, such as BatchNorm's statistics, and extra state."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
 
 class BufferGuard:
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, others: Iterable[Any] = ()) -> None:
+        """`others` may have objects with a `state_dict` that are not modules."""
+        self._extras = [
+            (module.get_extra_state, module.set_extra_state)
+            for module in root.modules()
+            if type(module).set_extra_state is not nn.Module.set_extra_state
+        ]
+        self._extras += [
+            (other.state_dict, other.load_state_dict)
+            for other in others
+            if hasattr(other, "load_state_dict") and not isinstance(other, nn.Module)
+        ]
+        self._saved_extras: list[Any] = []
         self._owners = [(name, module) for name, module in root.named_modules() if module._buffers]
         self._saved: list[tuple[str, nn.Module, str, torch.Tensor, torch.Tensor]] = []
 
     def save(self) -> None:
+        self._saved_extras = [copy.deepcopy(get()) for get, _ in self._extras]
         self._saved = [
             (prefix, module, name, buffer, buffer.detach().clone())
             for prefix, module in self._owners
@@ -19,23 +36,32 @@ class BufferGuard:
         ]
 
     def restore(self) -> None:
-        for _, module, name, buffer, copy in self._saved:
+        for (_, put), state in zip(self._extras, self._saved_extras, strict=True):
+            put(copy.deepcopy(state))
+        for _, module, name, buffer, before in self._saved:
             module._buffers[name] = buffer  # the forward pass may have put another in its place
-            if buffer.shape == copy.shape and buffer.is_contiguous():
-                buffer.detach().copy_(copy)
+            if buffer.shape == before.shape and buffer.is_contiguous():
+                buffer.detach().copy_(before)
             else:
-                buffer.data = copy.clone()
+                buffer.data = before.clone()
 
     def poisoned(self) -> str | None:
         """The name of a buffer that was finite when saved and no longer is."""
         floats = [
-            (f"{prefix}.{name}", now, copy)
-            for prefix, module, name, _, copy in self._saved
+            (f"{prefix}.{name}", now, before)
+            for prefix, module, name, _, before in self._saved
             if (now := module._buffers[name]) is not None and now.is_floating_point()
         ]
         if not floats or nn.utils.get_total_norm([now for _, now, _ in floats]).isfinite():
             return None
         spoilt = (
-            name for name, now, copy in floats if copy.isfinite().all() > now.isfinite().all()
+            name for name, now, before in floats if before.isfinite().all() > now.isfinite().all()
         )
         return next(spoilt, None)
+
+
+def all_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        return True
+    # The sum is one quick pass, but may overflow.
+    return bool(tensor.detach().sum().isfinite() or tensor.isfinite().all())

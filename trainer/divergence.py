@@ -37,3 +37,9 @@ def pass_over_batch(job: Job, control: Control, size: int, bad_streak: int = 0) 
         progress.skipped_batches += 1
         progress.bad_streak = bad_streak
         control.advanced({"train/skipped_batches": progress.skipped_batches})
+
+
+def fail_untrained(job: Job, control: Control) -> None:
+    cause = "the data has run out, and no batch had a finite loss and gradient"
+    control.report(Diverged(job.progress, cause, "fail"))
+    raise Exit

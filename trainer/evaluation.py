@@ -35,7 +35,8 @@ def _one_pass(
 ) -> dict[str, float]:
     involved = nn.ModuleList([job.task, model])
     job.group.broadcast_buffers(involved)
-    buffers, tally, hooks = BufferGuard(involved), Tally(), job.hooks
+    buffers = BufferGuard(involved, job.task.steps.objects.values())
+    tally, hooks = Tally(), job.hooks
     buffers.save()
     for metric in job.set_metrics:
         metric.reset()

@@ -1,7 +1,9 @@
 """What the command line does with a job short of training it: check, evaluate, report."""
 
+import contextlib
 import copy
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -9,6 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from traind.core.config.loading import Config
+from traind.core.errors import TraindError
 from traind.core.progress import Progress
 from traind.trainer.building import build_job, run_values
 from traind.trainer.data.feeds import build_data
@@ -19,8 +22,21 @@ from traind.trainer.platform import set_up_process
 from traind.trainer.pretrained.init import Init
 from traind.trainer.resume import load_state, start_job
 from traind.trainer.snapshot.restore import SavedCheckpoint
+from traind.trainer.tracebacks import summary, user_traceback
 
 _FOR_TRAINING_ONLY = ("optimizer", "scheduler", "scaler", "data", "epoch_means")
+
+
+@contextlib.contextmanager
+def users_errors(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except TraindError:
+        raise
+    except Exception as error:
+        if (trace := user_traceback(error)) is None:
+            raise
+        raise config.source.error((), f"{summary(error)}\n{trace.rstrip()}") from None
 
 
 def _start(config: Config) -> Job:
@@ -33,7 +49,7 @@ def _start(config: Config) -> Job:
 def check_job(config: Config) -> dict[str, int]:
     """Returns the values of `${total_steps}` and `${steps_per_epoch}`."""
     job = _start(config)
-    job.registry.capture(rank=0, ranks=1)
+    job.data.train.sample()
     return run_values(job.data, job.progress)
 
 

@@ -32,8 +32,8 @@ class Builder:
     ) -> Any:
         """Call the target at `path`, with `first` before the config's own arguments.
 
-        A target at any depth whose first parameter is named in `given` receives that value. Every call starts from
-        the same seed, so that two datasets which each call `random_split` agree on the split.
+        A target at any depth whose first parameter is named in `given` receives that value. Every
+        call starts from the same seed, so two datasets that call `random_split` agree on the split.
         """
         for name in RUN_VALUES:
             for key in [] if name in self.run_values else self._config.keys_that_use(name):

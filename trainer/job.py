@@ -74,7 +74,7 @@ class Job:
 
     @cached_property
     def buffers(self) -> BufferGuard:
-        return BufferGuard(self.task)
+        return BufferGuard(self.task, self.task.steps.objects.values())
 
     @cached_property
     def origin(self) -> Origin:

@@ -10,7 +10,7 @@ from traind.core import retention
 from traind.core.manifest import Reason
 from traind.core.progress import Detour, is_multiple
 from traind.trainer.control import Control
-from traind.trainer.divergence import pass_over_batch, respond_to_bad_batch
+from traind.trainer.divergence import fail_untrained, pass_over_batch, respond_to_bad_batch
 from traind.trainer.evaluation import evaluate
 from traind.trainer.job import Job
 from traind.trainer.step import BadBatch, advance_schedulers, train_step
@@ -33,6 +33,8 @@ def train(job: Job, control: Control, detours: Sequence[Detour] = ()) -> None:
         if reason := progress.epoch > epoch and _checkpoint_for_epoch(job):
             control.schedule_checkpoint(reason)
 
+    if progress.step == 0:
+        fail_untrained(job, control)
     if progress.evaluated_step != progress.step:
         _evaluate(job, control, "val")
     _evaluate(job, control, "test")

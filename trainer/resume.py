@@ -10,6 +10,7 @@ from traind.core.config.loading import Config
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.trainer.accepted_changes import adapt_state
+from traind.trainer.buffer_guard import all_finite
 from traind.trainer.building import build_job
 from traind.trainer.data.feeds import Data, build_data
 from traind.trainer.data.stream import StreamFeed
@@ -36,9 +37,12 @@ def start_job(
     else:
         job = build_job(config, group, device, data, Progress())
     if not saved:
+        weights = job.task.named_parameters()
+        job.progress.infinite_weights = [name for name, w in weights if not all_finite(w)]
         job.hooks.call("before_run", job.task.model)
     job.hooks.take_logged()
     job.note({})
+    job.registry.capture(group.rank, group.size)  # what cannot be saved even now fails at once
     return job, (*notes, *_stream_notes(job))
 
 

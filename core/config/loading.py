@@ -206,8 +206,8 @@ def _explain(errors: list[ErrorDetails], source: Source, templates: Mapping[KeyP
 
 def _nearest_key(path: KeyPath) -> str:
     word, here = str(path[-1]), section_at(path[:-1])
-    for prefix, section in {(): Settings, **sections()}.items() if len(path) <= 2 else ():
-        if word in section.model_fields and (prefix or len(path) == 1):
+    for prefix, section in sections().items():
+        if word in section.model_fields and len(path) <= 2:
             return f"; did you mean '{dotted((*prefix, word))}'?"
     keys = here.model_fields if here else {}
     return suggestion(word, keys) or f"; the keys here are {', '.join(keys)}"

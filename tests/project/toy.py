@@ -194,3 +194,26 @@ class Ballasted(Net):
                 if name.startswith("ballast"):
                     buffer[:: len(buffer) // 8] += 1
         return super().forward(x)
+
+
+class Counting(Net):
+    """Counts every forward pass, in evaluations too, and saves the count."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = [0]
+
+    def forward(self, x):
+        self.calls[0] += 1
+        return super().forward(x * (1 + 0.01 * self.calls[0]))
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+
+class Ragged(Points):
+    def __getitem__(self, index):
+        return torch.zeros(index + 1), 0

@@ -10,7 +10,7 @@ import yaml
 from tests.harness import PLAIN, with_changes
 from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
-from traind.trainer.data import to_device
+from traind.trainer.data.loading import to_device
 from traind.trainer.group import Group
 from traind.trainer.resume import start_job
 from traind.trainer.step import train_step
@@ -27,7 +27,7 @@ def build(tmp_path):
 
 
 def first_step(job):
-    return train_step(job, job.data.next_batch(job.progress))
+    return train_step(job, job.data.train.next_batch(job.progress))
 
 
 def half(part):
@@ -42,7 +42,6 @@ def returning(model, batch, value):
         "vector": loss.repeat(2),
         "detached": loss.detach(),
         "no loss": {"cost": loss},
-        "logits": {"loss": loss, "logits": torch.zeros(3)},
         "weighted": {"loss": loss, "size": len(batch[0]), "num_samples": len(batch[0]) ** 2},
     }[value]
 
@@ -69,14 +68,16 @@ def test_nested_targets_positional_arguments_and_partials(build):
         }
     )
     assert not torch.equal(job.task.model[0].weight, job.task.model[1].weight)
-    assert job.optimization.lr == [0.04]
+    assert job.optimizations["default"].lr(0) == [0.04]
 
 
 def test_datasets_that_split_at_random_agree(build):
     target = {"_target_": f"{__name__}.half"}
     job = build({"data.train": target | {"part": 0}, "data.val": target | {"part": 1}})
-    train = [part.data for part in job.data.next_batch(job.progress).parts]
-    val = torch.cat([batch.data for batch in job.data.validation_batches()])
+    train = [part.data for part in job.data.train.next_batch(job.progress).parts]
+    val = torch.cat(
+        [batch.data for batch in job.data.held_out["val"].evaluation_batches(lambda: None)]
+    )
     assert len(set(val.tolist())) == 10
     assert not set(train[0].tolist()) & set(val.tolist())
 
@@ -119,7 +120,6 @@ def test_mistakes_name_the_key(build, changes, message):
         ("vector", r"a tensor of shape \(2,\)"),
         ("detached", "depends on no trainable parameter"),
         ("no loss", "returned no 'loss', only 'cost'"),
-        ("logits", "under 'logits'; a metric is one number"),
     ],
 )
 def test_a_wrong_return_value_is_a_clear_error(build, value, message):

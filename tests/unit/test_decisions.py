@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from traind.core import retention
-from traind.core.config.schema import RecoveryConfig
+from traind.core.config.schema import CheckpointConfig, RecoveryConfig
 from traind.core.messages import Staged
 from traind.core.progress import Detour, Progress
 from traind.daemon.accounting import Goodput
@@ -13,19 +13,19 @@ from traind.daemon.journal import Rollback
 from traind.daemon.policies import Restarts, SnapshotClock, Watchdog
 from traind.daemon.rollback import plan_rollback, rollback_reach
 from traind.daemon.slots import Slots, available_memory, fits_in_memory
-from traind.trainer.batching import Batching
+from traind.trainer.data.batching import EvenBatches, share
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 20), st.integers(1, 5), st.booleans())
 def test_every_position_goes_to_exactly_one_rank(samples, batch, micro, ranks, drop_last):
-    batching, position, seen, steps = Batching(samples, batch, micro, drop_last), 0, [], 0
+    batching, position, seen, steps = EvenBatches(samples, batch, drop_last), 0, [], 0
     while size := batching.size_at(position):
-        shares = [batching.share(position, position + size, rank, ranks) for rank in range(ranks)]
+        shares = [share(position, position + size, micro, rank, ranks) for rank in range(ranks)]
         assert shares[0], "rank 0 keeps the buffers, so it must never be idle"
-        seen += [index for share in shares for part in share for index in part]
+        seen += [index for own in shares for part in own for index in part]
         position, steps = position + size, steps + 1
     assert sorted(seen) == list(range(samples - samples % batch if drop_last else samples))
-    assert steps == batching.steps_per_epoch
+    assert steps == batching.steps_from(0)
 
 
 @given(st.lists(st.integers(1, 1500), min_size=1, max_size=30), st.integers(1, 3))
@@ -34,7 +34,10 @@ def test_retention_keeps_the_newest_and_a_base_for_any_rollback(gaps, keep_last)
     for gap in gaps:
         taken.append(taken[-1] + gap)
         kept.append(Progress(step=taken[-1]))
-        kept = [kept[index] for index in sorted(retention.kept(kept, keep_last, reach))]
+        kept = [
+            kept[index]
+            for index in sorted(retention.kept(kept, CheckpointConfig(keep_last=keep_last), reach))
+        ]
         steps = [progress.step for progress in kept]
         assert steps[-keep_last:] == taken[1:][-keep_last:]
         assert len(steps) <= keep_last + 2
@@ -43,7 +46,9 @@ def test_retention_keeps_the_newest_and_a_base_for_any_rollback(gaps, keep_last)
         base = max(step for step in [0, *steps] if step <= target)
         assert target - base < retention.BASE_SPACING + max(gaps)
     kept[-1].finished = True
-    assert len(retention.kept(kept, keep_last, reach)) == min(keep_last, len(kept))
+    assert len(retention.kept(kept, CheckpointConfig(keep_last=keep_last), reach)) == min(
+        keep_last, len(kept)
+    )
 
 
 def test_rollbacks_go_further_back_while_the_failure_recurs():

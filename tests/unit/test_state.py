@@ -15,7 +15,7 @@ from traind.core.catalog import Catalog, read_manifest
 from traind.core.manifest import Manifest, Origin, merge_shards
 from traind.core.progress import Progress
 from traind.core.store import FolderStore
-from traind.trainer.optimization import Optimization
+from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
 from traind.trainer.snapshot.registry import Registry, balance
@@ -171,7 +171,7 @@ OPTIMIZERS = [
 def test_every_torch_optimizer_goes_on_exactly(round_trip, kind, dtype):
     def make(values):
         weight = torch.nn.Parameter(values.clone())
-        return weight, Optimization(kind([weight], lr=0.1), None, {weight: "w"})
+        return weight, Optimization(kind([weight], lr=0.1), {weight: "w"}, Schedule())
 
     def take_steps(weight, optimization):
         for _ in range(3):

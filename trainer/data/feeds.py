@@ -1,5 +1,6 @@
 """Builds the datasets of a config, and picks a feed for each."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from traind.trainer.data.loading import Feed, Loading
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.group import Group
 from traind.trainer.instantiate import Builder
+from traind.trainer.tracebacks import summary
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,26 @@ class Data:
 def build_data(config: Config, group: Group, device: torch.device) -> Data:
     settings, builder = config.settings, Builder(config)
     data, ranks = settings.data, max(group.size, settings.cluster.ranks_per_node)
-    collate = builder.function(("data", "collate"), data.collate) or default_collate
+    collate = builder.function(("data", "collate"), data.collate)
+    collate = collate or functools.partial(_stack, config)
     micro_batch_size = data.micro_batch_size or -(-data.batch_size // ranks)
     loading = Loading(data, settings.seed, micro_batch_size, collate, group, device)
     specs = {"train": data.train, "val": data.val, "test": data.test}
     feeds = {name: _build_feed(config, builder, loading, name, s) for name, s in specs.items() if s}
     return Data(feeds.pop("train"), feeds)
+
+
+def _stack(config: Config, samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError, KeyError) as error:
+        # Returned and not raised: a loader worker would bury it in its own traceback.
+        cause = (
+            f"the samples cannot be stacked into a batch ({summary(error)}). Give them one shape,"
+        )
+        return config.source.error(
+            ("data", "collate"), f"{cause} or name a function here that pads them"
+        )
 
 
 def _build_feed(

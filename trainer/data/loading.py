@@ -12,6 +12,7 @@ import torch
 
 from traind.core import process
 from traind.core.config.schema import DataConfig
+from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.trainer.group import Group
 
@@ -72,7 +73,7 @@ class Loading:
     device: torch.device
 
     def loader_options(self) -> dict[str, Any]:
-        """For a loader over whole micro-batches, which are seeded and collated before it sees them."""
+        """For a loader over whole micro-batches, which come seeded and collated."""
         workers = self.config.num_workers
         return {
             "batch_size": None,
@@ -85,6 +86,8 @@ class Loading:
         }
 
     def on_device(self, epoch: int, position: int, size: int, data: Any) -> MicroBatch:
+        if isinstance(data, UsageError):
+            raise data
         moved = data if self.device.type == "cpu" else to_device(data, self.device)
         return MicroBatch(epoch, position, size, moved)
 

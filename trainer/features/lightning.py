@@ -143,7 +143,7 @@ class Lightning:
                 "configure_optimizers with other than one optimizer and at most one scheduler"
             )
         entry = schedulers[0] if schedulers else None
-        options = entry if isinstance(entry, Mapping) else {"scheduler": entry}
+        options: Mapping[str, Any] = entry if isinstance(entry, Mapping) else {"scheduler": entry}
         if options.get("frequency", 1) != 1:
             raise self._refusal("a scheduler's frequency")
         monitor, interval = options.get("monitor", monitor), options.get("interval", "epoch")

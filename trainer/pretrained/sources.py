@@ -61,9 +61,8 @@ def _cached(url: str, download: AbstractContextManager[Download]) -> Path:
                 now = 10 * out.tell() // size if size else out.tell() >> 27
                 if now > tenths:
                     of = f" of {size / 1e6:.1f}" if size else ""
-                    print(
-                        f"downloading {Path(urlsplit(url).path).name}: {out.tell() / 1e6:.1f}{of} MB"
-                    )
+                    name = Path(urlsplit(url).path).name
+                    print(f"downloading {name}: {out.tell() / 1e6:.1f}{of} MB")
                 tenths = now
             out.flush()
             os.fsync(out.fileno())

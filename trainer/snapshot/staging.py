@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from traind.trainer.job import Job
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
 from traind.trainer.snapshot.registry import Capture
@@ -15,9 +13,10 @@ class Stager:
         self._buffers = [Buffer(descriptor) for descriptor in descriptors]
         self._size = 0
         self._rehearsed = False
-        # Some models start with infinite weights on purpose, to forbid a transition, say.
         self._finite_at_start = {
-            weight.data_ptr() for weight in job.task.parameters() if all_finite(weight.detach())
+            weight.data_ptr()
+            for name, weight in job.task.named_parameters()
+            if name not in job.progress.infinite_weights
         }
 
     def rehearse_once(self, slot: int | None) -> None:
@@ -48,10 +47,3 @@ class Stager:
 
     def _capture(self) -> Capture:
         return self._job.registry.capture(self._job.group.rank, self._job.group.size)
-
-
-def all_finite(tensor: torch.Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.element_size() < 2:
-        return True
-    # The sum is one quick pass, but may overflow.
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -11,9 +11,9 @@ from traind.core.catalog import checkpoint_folder
 from traind.core.channel import Channel
 from traind.core.messages import SLOTS, StartWriter, Write, WriteFailed, Written
 from traind.core.store import Store, open_store
+from traind.trainer.buffer_guard import all_finite
 from traind.trainer.snapshot.buffer import Buffer
 from traind.trainer.snapshot.shards import write_shard
-from traind.trainer.snapshot.staging import all_finite
 from traind.trainer.tracebacks import summary
 
 
