@@ -5,25 +5,10 @@ import dataclasses
 
 import pytest
 import torch
-import yaml
 
-from tests.harness import PLAIN, with_changes
-from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
 from traind.trainer.data.loading import to_device
-from traind.trainer.group import Group
-from traind.trainer.resume import start_job
 from traind.trainer.step import train_step
-
-
-@pytest.fixture
-def build(tmp_path):
-    def build(changes):
-        (tmp_path / "run.yaml").write_text(yaml.safe_dump(with_changes(PLAIN, changes)))
-        config = load_config(tmp_path / "run.yaml")
-        return start_job(config, Group(), torch.device("cpu"), None, False)[0]
-
-    return build
 
 
 def first_step(job):

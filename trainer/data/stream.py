@@ -38,6 +38,7 @@ class _Reader:
         self._samples: Iterator[Any] | None = None
         self._saved: dict[str, Any] | None = None
         self._count = 0
+        self._has_ended = False
 
     def __iter__(self) -> "_Reader":
         return self
@@ -56,11 +57,11 @@ class _Reader:
         # Readers that split one stream must all see the same stream, so they share its seeds.
         seed_at(self._loading.seed, "read", self._epoch, -1 if split else self._index, self._count)
         self._count += 1
-        if split:
-            return list(itertools.islice(self._samples, size * self._readers))[
-                self._index :: self._readers
-            ]
-        return list(itertools.islice(self._samples, size))
+        wanted = size * self._readers if split else size
+        samples = [] if self._has_ended else list(itertools.islice(self._samples, wanted))
+        # The dataset's own state cannot tell: at its end, it is ready for the next epoch.
+        self._has_ended = len(samples) < wanted
+        return samples[self._index :: self._readers] if split else samples
 
     def _open(self) -> Iterator[Any]:
         saved, self._saved = self._saved, None
@@ -72,8 +73,8 @@ class _Reader:
         self._samples = samples = iter(self._dataset)
         if saved and saved["iterator"] is not None:
             samples.load_state_dict(saved["iterator"])
-        if saved and (has_state(self._dataset) or saved["iterator"] is not None):
-            self._count = saved["count"]
+        if saved and (saved["ended"] or has_state(self._dataset) or saved["iterator"] is not None):
+            self._count, self._has_ended = saved["count"], saved["ended"]
         while saved and self._count < saved["count"]:
             self._take()
         opened: Iterator[Any] = samples
@@ -83,6 +84,7 @@ class _Reader:
         own_iterator = self._samples is not self._dataset and has_state(self._samples)
         state = self._saved or {
             "count": self._count,
+            "ended": self._has_ended,
             "dataset": self._dataset.state_dict() if has_state(self._dataset) else None,
             "iterator": self._samples.state_dict() if own_iterator else None,  # type: ignore[union-attr]
         }
@@ -110,6 +112,8 @@ class StreamFeed:
         self._loader: Any = None
         self._batches: Iterator[Any] = iter(())
         self._saved: dict[str, Any] | None = None
+        self._ran_out_in: int | None = None
+        """The last epoch in which this rank ran out. `_ended_epoch` is when all ranks had."""
         self._ended_epoch: int | None = None
 
     @property
@@ -118,12 +122,15 @@ class StreamFeed:
         return not has_state(self._dataset)
 
     def next_batch(self, progress: Progress) -> Batch:
-        if self._loader is None:
+        if self._loader is None and self._ran_out_in != progress.epoch:
             self._loader = self._make_loader(progress.epoch, training=True)
             if self._saved:
                 self._loader.load_state_dict(self._saved)
             self._batches, self._saved = start_workers(self._loader), None
         own = list(itertools.islice(self._batches, self._rounds))
+        if len(own) < self._rounds:
+            self.close()  # a finished loader, saved and restored, would start again
+            self._ran_out_in = progress.epoch
         sizes, group = self._loading.group.exchange([size for size, _ in own]), self._loading.group
         position = progress.position + sum(map(sum, sizes[: group.rank]))
         parts = []
@@ -137,7 +144,6 @@ class StreamFeed:
                     f"data.train gave no batch in epoch {progress.epoch}. Its __iter__ must start "
                     "from the beginning again once it has reached the end"
                 )
-            self.close()
             self._ended_epoch = progress.epoch
         return Batch(total, len(parts), parts)
 
@@ -181,11 +187,13 @@ class StreamFeed:
         return {
             "loader": self._saved if self._loader is None else self._loader.state_dict(),
             "dataset": self._dataset.state_dict() if between_epochs else None,
+            "ran_out_in": self._ran_out_in,
             "ended_epoch": self._ended_epoch,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved, self._ended_epoch = state["loader"], state["ended_epoch"]
+        self._ran_out_in = state["ran_out_in"]
         if state["dataset"] is not None:
             self._dataset.load_state_dict(state["dataset"])
 

@@ -1,5 +1,6 @@
 """Trains an unmodified `LightningModule`. Lightning itself is never imported here."""
 
+import inspect
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -220,7 +221,8 @@ class Lightning:
         self._logged[name] = value.reshape(()) if isinstance(value, torch.Tensor) else value
 
     def _overrides(self, name: str) -> bool:
-        return getattr(type(self._module), name) is not getattr(_lightning_base(self._module), name)
+        own, base = type(self._module), _lightning_base(self._module)
+        return inspect.getattr_static(own, name) is not inspect.getattr_static(base, name)
 
     def _refuse_unsupported(self) -> None:
         if not self._module.automatic_optimization:

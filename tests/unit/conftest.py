@@ -1,0 +1,22 @@
+import pytest
+import torch
+import yaml
+
+from tests.harness import PLAIN, with_changes
+from traind.core.config.loading import load_config
+from traind.trainer.group import Group
+from traind.trainer.resume import start_job
+
+
+@pytest.fixture
+def build(tmp_path):
+    """Builds a job in this process. Its warnings are in `job.notes`."""
+
+    def build(changes):
+        (tmp_path / "run.yaml").write_text(yaml.safe_dump(with_changes(PLAIN, changes)))
+        config = load_config(tmp_path / "run.yaml")
+        job, notes = start_job(config, Group(), torch.device("cpu"), None, False)
+        job.notes = "\n".join(notes)
+        return job
+
+    return build
