@@ -101,7 +101,7 @@ class Chaos:
         time.sleep(self.random.uniform(0, 0.3))
         deadline = time.monotonic() + 60
         while True:
-            assert time.monotonic() < deadline, f"never saw the phase {phase}"
+            assert time.monotonic() < deadline, f"never saw {phase}: {self.daemon.status()}"
             if phase == "recovery":
                 self.begin_recovery()
             processes = self.project.processes()
@@ -189,7 +189,7 @@ class Chaos:
 
     def store_phase(self):
         folders = sorted((self.project.store / "checkpoints").iterdir())
-        if not (folders[0] / "manifest.json").exists():
+        if not all((folder / "manifest.json").exists() for folder in folders[:-1]):
             return "pruning"
         names = [path.name for path in folders[-1].iterdir()]
         if "manifest.json" not in names:
