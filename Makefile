@@ -1,31 +1,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PRODUCT := .venv/.product
+TOOLS := .venv/.tools
 
 .PHONY: run test setup lint chaos
 
 # Trains the starter project; run it again to resume. Overrides: make run ARGS="train.max_steps=900"
-run: $(INSTALLED) starter/run.yaml
-	exec $(BIN)/traind run starter/run.yaml $(ARGS)
+run: $(PRODUCT) starter/run.yaml
+	@exec $(BIN)/traind run starter/run.yaml $(ARGS)
 
-test: $(INSTALLED)
-	$(BIN)/pytest -n 2 $(ARGS)
+test: $(TOOLS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-chaos: $(INSTALLED)
+chaos: $(TOOLS)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-setup: $(INSTALLED)
+setup: $(TOOLS)
 
-lint: $(INSTALLED)
+lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(PRODUCT): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(INSTALL) .
+	@touch $@
 
-starter/run.yaml: | $(INSTALLED)
+$(TOOLS): $(PRODUCT)
+	$(INSTALL) '.[dev]'
+	@touch $@
+
+starter/run.yaml: | $(PRODUCT)
 	$(BIN)/traind init starter

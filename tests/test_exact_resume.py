@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.harness import RANDOM, assert_same_run
+from tests.harness import RANDOM, assert_same_run, assert_same_weights
+from tests.plain_loop import train_by_hand
 
 BATCH_ENDS = [0, 6, 12, 18, 22, 28, 34, 40, 44, 50, 56]
 
@@ -100,3 +101,17 @@ def test_extra_state_that_an_interrupted_evaluation_changed(make_project, uninte
     project.run(expect=75)
     project.run()
     assert_same_run(project, uninterrupted(changes))
+
+
+def test_a_signal_in_each_micro_batch_of_an_accumulating_epoch(make_project):
+    """Ten micro-batches an epoch, in windows of 4, 4 and 2. Each step is struck in a new one."""
+    sizes = {"data.train.size": 20, "data.batch_size": 8, "data.micro_batch_size": 2}
+    project = make_project(sizes | {"train.max_steps": 12})
+    for step, micro_batch in enumerate([0, 4, 8, 1, 5, 9, 2, 6, 8, 3, 7], start=1):
+        project.plant(f"load-train-{2 * micro_batch}", "SIGTERM")
+        project.run(expect=75)
+        assert project.checkpoint_steps()[0] == step
+    project.run()
+    assert project.take_reads() == 4 * list(range(20))
+    expected, _ = train_by_hand(12, size=20, batch_size=8, micro_batch_size=2)
+    assert_same_weights(project.weights(), expected)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ENDLESS
+from tests.harness import ENDLESS, RANDOM, assert_same_run
 
 
 def need(*command):
@@ -147,3 +147,18 @@ def test_a_daemon_that_was_replaced_cannot_commit(make_project):
     stale.send(signal.SIGTERM)
     assert "another traind has taken over" in stale.finish(1)
     assert second.checkpoints() == before
+
+
+def test_under_a_tight_cgroup_limit_one_buffer_does(make_project, uninterrupted):
+    isolate = ["unshare", "--mount", "--map-root-user"]
+    need(*isolate, "true")
+    limit = (
+        "mount -t tmpfs tmpfs /sys/fs/cgroup && cd /sys/fs/cgroup && echo 9000000 > memory.max && "
+        'echo 0 > memory.current && echo file 0 > memory.stat && exec "$@"'
+    )
+    project = make_project(RANDOM | {"checkpoint.every_steps": 2})
+    project.plant("update-7", "SIGKILL")
+    output = project.start(prefix=[*isolate, "sh", "-c", limit, "sh"]).finish()
+    assert "using one snapshot buffer, not two" in output
+    assert "from memory" in output
+    assert_same_run(project, uninterrupted(RANDOM))

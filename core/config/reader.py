@@ -80,6 +80,9 @@ def read_text(text: str, origin: str) -> Document:
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         if "'\\t'" in cause:
             cause = "found a tab; YAML is indented with spaces"
+        elif (odd := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            line = text.count("\n", 0, odd) + 1
+            cause = "found a no-break space, as web pages have; type a plain space in its place"
         raise UsageError(f"{origin}:{line}: {cause}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{origin}: not valid YAML: {error}") from None

@@ -76,6 +76,7 @@ def test_values_are_read_alike_in_arguments_and_overrides(load, text, value):
         (BASE + "seed: ${total_steps}", "can be used only under"),
         (BASE + "checkpoint: {store: 'ftp://x'}", "ftp:// is not supported"),
         (BASE.replace("  batch", "\tbatch"), "job.yaml:5: found a tab"),
+        (BASE.replace("model: ", "model:\xa0"), "job.yaml:1: found a no-break space"),
         (BASE + "---\nseed: 1", "job.yaml:8: expected a single document"),
         (BASE + "seed: !!python/name:os.system", "is not supported here"),
         (BASE + "seed: &a [*a]", "does an alias contain itself?"),
