@@ -22,6 +22,8 @@ from traind.daemon.slots import Slots
 log = logging.getLogger("traind")
 
 _QUICK_RETRY_SECONDS = (0.1, 0.5)
+# No later snapshot can stand in for a best one or a milestone.
+_PATIENT_RETRY_SECONDS = (*_QUICK_RETRY_SECONDS, *[2.0] * 15)
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 60.0
 
 Saving = asyncio.Task[Checkpoint]
@@ -110,7 +112,9 @@ class Checkpointer:
         return newest
 
     async def _persist(self, staged: Staged, reason: Reason) -> Checkpoint:
-        delays = list(_QUICK_RETRY_SECONDS)
+        delays = list(
+            _PATIENT_RETRY_SECONDS if reason in ("best", "milestone") else _QUICK_RETRY_SECONDS
+        )
         while True:
             try:
                 checkpoint = await self._write_and_commit(staged, reason)
@@ -120,7 +124,7 @@ class Checkpointer:
                     await self._records.in_thread(self._records.tidy)
                 if isinstance(error, PoisonedError):
                     raise
-                if not delays:
+                if not delays or (self._run.leaving and delays[0] > max(_QUICK_RETRY_SECONDS)):
                     raise SaveError(str(error)) from None
                 log.warning("writing step %d again: %s", staged.progress.step, error)
                 await asyncio.sleep(delays.pop(0))

@@ -93,3 +93,17 @@ def test_many_short_epochs_pass_through_the_same_workers(make_project):
     project.run()
     assert len(set((project.folder / "pids").read_text().split())) == 2
     assert project.histories()["val/loss"]["steps"] == [12, 24]
+
+
+def test_a_stream_that_splits_over_workers_is_not_split_twice(make_project):
+    one_cycle = {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 0.1}
+    project = make_project(
+        EPOCHS
+        | {"data.train": stream("WorkerStream", [28]), "data.split_stream": True}
+        | {"data.num_workers": 2, "cluster.ranks_per_node": 2, "step": "extras.counting_step"}
+        | {"scheduler": one_cycle | {"total_steps": "${total_steps}"}}
+        | {"train.scheduler_interval": "step"}
+    )
+    project.run()
+    assert sum(map(int, (project.folder / "trained").read_text().split())) == 2 * 28
+    assert project.status()["step"] == project.status()["total_steps"] == 12

@@ -271,3 +271,18 @@ def test_the_report_counts_parameters_and_operations(make_project):
     assert report["forward_flops"] == 2 * 6 * (4 * 16 + 16 * 16 + 16 * 2)
     assert report["backward_flops"] == 2 * report["forward_flops"] - 2 * 6 * 4 * 16
     assert report["host_bytes"] > report["state_bytes"] > 4 * (report["trainable"] + 32)
+
+
+def test_modes_and_frozen_weights_that_hooks_set_outlast_evaluations_and_resumes(make_project):
+    changes = {"hooks": [{"_target_": "extras.Thawing"}], "model.dropout": 0.5}
+    project = make_project(changes | {"cluster.ranks_per_node": 2})
+    project.plant("update-2", "SIGTERM")
+    project.run(expect=75)
+    project.run()
+
+    def thaw(step, optimizer):
+        for weight in optimizer.param_groups[0]["params"][:2]:
+            weight.requires_grad_(step >= 4)
+
+    expected, _ = train_by_hand(10, before_step=thaw)
+    torch.testing.assert_close(project.weights(), expected, rtol=1e-4, atol=1e-5)

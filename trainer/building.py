@@ -19,6 +19,7 @@ from traind.trainer.group import Group
 from traind.trainer.instantiate import Builder
 from traind.trainer.job import Job
 from traind.trainer.metrics import EpochMeans
+from traind.trainer.modes import Modes
 from traind.trainer.optimization import Optimization
 from traind.trainer.optimizers import build_optimizers
 from traind.trainer.seeding import seed_plainly
@@ -54,10 +55,14 @@ def build_job(
     steps = choose_steps(
         settings, builder, model, lightning, lambda: _given_to_model(optimizations)
     )
-    task = Task(model, steps, config, device).to(device).train()
+    task = Task(model.to(device), steps, config, device).to(device)  # a model may override `to`
+    if lightning is None:  # Lightning leaves each module in the mode that it was built in
+        task.train()
     _materialise_lazy_modules(task, data, settings.seed)
     load_weights(model)
     ema = _build_ema(config, model)
+    if lightning and ema:
+        lightning.attach(ema.module)
     if settings.train.compile:
         _compile(config, model)
     if for_training:
@@ -77,6 +82,7 @@ def build_job(
         progress=progress,
         data=data,
         task=task,
+        modes=Modes(task),
         optimizations=optimizations,
         scaler=torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16"),
         ema=ema,
@@ -97,13 +103,16 @@ def _materialise_lazy_modules(task: Task, data: Data, seed: int) -> None:
     if any(map(nn.parameter.is_lazy, (*task.parameters(), *task.buffers()))):
         batch = data.train.sample()
         seed_plainly(seed)
-        with torch.no_grad():
+        with torch.no_grad(), Modes(task).evaluating():
             for step in task.steps.train.values():
-                task.eval()(step, batch)
-        task.train()
+                task(step, batch)
 
 
 def _build_ema(config: Config, model: nn.Module) -> Ema | None:
+    is_coarse = any(w.is_floating_point() and w.element_size() < 4 for w in model.parameters())
+    if config.settings.ema and is_coarse:
+        cause = "an average of 16-bit weights would round every update away. Keep the weights in"
+        raise config.source.error(("ema",), f"{cause} float32, and set train.precision")
     try:
         return Ema(model, config.settings.ema) if config.settings.ema else None
     except (RuntimeError, TypeError) as error:

@@ -22,11 +22,9 @@ def evaluate(job: Job, split: str, between_batches: Callable[[], None]) -> dict[
     if job.ema and wanted != "live":
         models[f"{split}_ema"] = job.ema.module
     metrics: dict[str, float] = {}
-    job.task.eval()
-    with job.hooks.held():
+    with job.modes.evaluating(), job.hooks.held():
         for mode, model in models.items():
             metrics |= _one_pass(job, split, mode, model, between_batches)
-    job.task.train()
     return metrics
 
 
@@ -40,7 +38,7 @@ def _one_pass(
     buffers.save()
     for metric in job.set_metrics:
         metric.reset()
-    hooks.call("before_epoch", model, mode)
+    _start_pass(job, model, mode)
     with torch.no_grad():
         for batch in job.data.held_out[split].evaluation_batches(between_batches):
             hooks.call("before_step", model, mode, position=batch.position)
@@ -62,3 +60,15 @@ def _one_pass(
         metrics |= {f"{mode}/{name}": value for name, value in metric.compute(job.group).items()}
     hooks.call("after_epoch", model, mode, metrics)
     return metrics
+
+
+def _start_pass(job: Job, model: nn.Module, mode: str) -> None:
+    def fingerprint() -> str:
+        return repr([float(weight.detach().sum()) for weight in job.task.parameters()])
+
+    if job.hooks.wants("before_epoch"):
+        before = fingerprint()
+        job.hooks.call("before_epoch", model, mode)
+        if fingerprint() != before:
+            cause = "a hook swapped the weights for an evaluation, and a snapshot taken in it would"
+            raise job.config.source.error(("hooks",), f"{cause} lose the live ones. Use `ema`")

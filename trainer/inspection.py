@@ -24,7 +24,7 @@ from traind.trainer.resume import load_state, start_job
 from traind.trainer.snapshot.restore import SavedCheckpoint
 from traind.trainer.tracebacks import summary, user_traceback
 
-_FOR_TRAINING_ONLY = ("optimizer", "scheduler", "scaler", "data", "epoch_means")
+_FOR_TRAINING_ONLY = ("optimizer", "scheduler", "scaler", "data", "epoch_means", "modes")
 
 
 @contextlib.contextmanager

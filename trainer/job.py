@@ -18,6 +18,7 @@ from traind.trainer.features.hooks import Hooks
 from traind.trainer.features.set_metrics import SetMetric
 from traind.trainer.group import Group
 from traind.trainer.metrics import EpochMeans
+from traind.trainer.modes import Modes
 from traind.trainer.optimization import Optimization
 from traind.trainer.parallel import Backprop
 from traind.trainer.platform import describe_platform
@@ -35,6 +36,7 @@ class Job:
     progress: Progress
     data: Data
     task: Task
+    modes: Modes
     optimizations: dict[str, Optimization]
     scaler: torch.amp.GradScaler
     ema: Ema | None
@@ -53,6 +55,7 @@ class Job:
         """Everything that a snapshot holds, beside `progress`."""
         registry = Registry(self.task, *([self.ema.module] if self.ema else []))
         registry.add("model", self.task.model)
+        registry.add("modes", self.modes)
         for name, built in self.task.steps.objects.items():
             registry.add(name, built)
         for name, optimization in self.optimizations.items():
@@ -69,7 +72,6 @@ class Job:
 
     @cached_property
     def backprop(self) -> Backprop:
-        """The first use is a collective."""
         return Backprop(self.task, self.group, self.device, self.settings.seed)
 
     @cached_property

@@ -31,12 +31,21 @@ class _Replica(nn.Module):
 class Backprop:
     def __init__(self, task: Task, group: Group, device: torch.device, seed: int) -> None:
         self._task, self._ranks, self._seed = task, group.size, seed
+        self._replica = _Replica(task, device)
         self._ddp: DistributedDataParallel | None = None
-        if group.size > 1:
+        self._trainable: list[bool] = []
+
+    def _wrap(self) -> None:
+        """DDP knows only the weights that were trainable when it was made."""
+        trainable = [weight.requires_grad for weight in self._task.parameters()]
+        if trainable != self._trainable:
+            if self._ddp:
+                self._ddp._remove_autograd_hooks()
             # Without this flag DDP regroups its buckets after each process's first step. On three
             # ranks or more that changes the order of the sums, and a resume would not be exact.
             # It also leaves a gradient that no rank touched at None, as a plain loop does.
-            self._ddp = DistributedDataParallel(_Replica(task, device), find_unused_parameters=True)
+            self._ddp = DistributedDataParallel(self._replica, find_unused_parameters=True)
+            self._trainable = trainable
 
     def run(
         self, step: Step, turn: int, batch: Batch, scale: Callable[[torch.Tensor], torch.Tensor]
@@ -45,6 +54,8 @@ class Backprop:
 
         `turn` counts the optimizers that have used this batch before.
         """
+        if self._ranks > 1:
+            self._wrap()
         tally = Tally()
 
         def weighted_loss(part: MicroBatch) -> torch.Tensor:

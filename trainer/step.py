@@ -101,6 +101,8 @@ def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBat
 
 def advance_schedulers(job: Job, interval: Literal["step", "epoch"], new: dict[str, float]) -> None:
     """Step those whose interval this is. `new` has the metrics that are not yet reported."""
+    if 0 < job.progress.total_steps < job.progress.step and interval == "step":
+        return  # a stream was longer than it said, and a schedule may refuse to go past its end
     for optimization in job.optimizations.values():
         schedule = optimization.schedule
         has_begun = job.progress.step > schedule.warmup.steps or not schedule.warmup.steps

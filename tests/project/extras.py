@@ -192,3 +192,40 @@ def pair_step(model, batch):
 
 def autocast_step(model, batch):
     return model.loss(*batch) | {"bits": torch.finfo(model(batch[0]).dtype).eps}
+
+
+class Thawing:
+    """Keeps dropout off, and trains the first layer only from the second epoch on."""
+
+    def before_run(self, context):
+        context.model.dropout.eval()
+
+    def before_epoch(self, context):
+        if context.mode == "train":
+            context.model.first.requires_grad_(context.epoch > 0)
+
+
+class Swapping:
+    def before_epoch(self, context):
+        if context.mode == "val":
+            context.model.first.weight.data.zero_()
+
+
+def in_bfloat16():
+    return toy.Net().bfloat16()
+
+
+class WorkerStream(Stream):
+    """Splits itself over workers, but knows nothing of ranks."""
+
+    def __len__(self):
+        return sum(self.sizes)
+
+    def __iter__(self):
+        for index in self.indices():
+            yield self.points[index]
+
+
+def counting_step(model, batch):
+    faults.append("trained", len(batch[0]) * model.training)
+    return toy.step(model, batch)

@@ -198,6 +198,8 @@ def test_best_scores_may_be_negative_and_ties_do_not_count(build):
         ),
         ({"batchnorm.freeze": True}, "batchnorm.freeze: '.*' matches nothing"),
         ({"hooks": [{"_target_": "extras.Misspelt"}]}, "did you mean 'after_step'?"),
+        ({"hooks": [{"_target_": "extras.Swapping"}]}, "hooks: a hook swapped the weights"),
+        ({"model._target_": "extras.in_bfloat16", "ema": {}}, "ema: an average of 16-bit weights"),
         ({"optimizer": None}, "optimizer: this key is required"),
         ({"step": None}, "set `step`, or `criterion`"),
         ({"metrics": {"m": {"ratio": ["los", "b"]}}}, "metrics.m: the step gave no 'los'; did you"),
@@ -248,3 +250,44 @@ def test_the_manual_names_every_key():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     words = set(re.findall(r"\w+", manual))
     assert [dotted(path) for path, _ in describe.all_keys() if path[-1] not in words] == []
+
+
+def test_a_chain_of_streams_without_a_length(build):
+    streams = [{"_target_": "extras.Stream", "sizes": [6]} for _ in range(2)]
+    chain = {"_target_": "torch.utils.data.ChainDataset", "datasets": streams}
+    job = build({"data.train": chain, "train.max_steps": None, "train.epochs": 2})
+    assert len(run(job)["train/loss"]) == 4
+
+
+def lightning_module():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = toy.Net(dropout=0.5)
+            self.net.dropout.eval()
+
+        def training_step(self, batch):
+            return self.net.loss(*batch)
+
+        @torch.no_grad()
+        def validation_step(self, batch, batch_idx):
+            self.log("epoch", self.current_epoch + self.trainer.sanity_checking)
+
+        def on_validation_epoch_end(self):
+            self.log("end", self.global_step, sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    return Module()
+
+
+def test_a_lightning_module_with_its_own_modes_decorators_and_an_average(build):
+    changes = {"step": None, "optimizer": None, "ema": {}}
+    job = build(changes | {"model._target_": f"{__name__}.lightning_module"})
+    history = run(job)
+    assert history["val_ema/epoch"] == history["val/epoch"] == [0, 1, 2]
+    assert history["val/end"] == [4, 8, 10]
+    assert_same_weights(job.task.model.net.state_dict(), train_by_hand(10)[0])

@@ -6,11 +6,14 @@ that it has made, and that count is part of the state that the loader collects f
 
 import copy
 import itertools
+import math
 import warnings
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from traind.core.errors import UsageError
@@ -21,6 +24,23 @@ from traind.trainer.seeding import seed_at
 
 def has_state(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+@contextmanager
+def _as_the_only_worker() -> Iterator[None]:
+    """Many datasets split themselves over workers. Split twice, they would lose samples."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info
+
+
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 class _Reader:
@@ -44,7 +64,8 @@ class _Reader:
         return self
 
     def __next__(self) -> tuple[int, Any]:
-        samples = self._take()
+        with _as_the_only_worker() if self._loading.config.split_stream else nullcontext():
+            samples = self._take()
         is_short = len(samples) < self._loading.micro_batch_size
         if not samples or (is_short and self._training and self._loading.config.drop_last):
             raise StopIteration
@@ -107,8 +128,8 @@ class StreamFeed:
         self._dataset, self._loading = dataset, loading
         per_round = loading.micro_batch_size * loading.group.size
         self._rounds = loading.config.batch_size // per_round
-        self.samples = len(dataset) if isinstance(dataset, Sized) else None
-        self.steps_per_epoch = self.samples and -(-self.samples // loading.config.batch_size)
+        self.samples = _length(dataset)
+        self.steps_per_epoch = self.samples and self._steps_if_split_evenly(self.samples)
         self._loader: Any = None
         self._batches: Iterator[Any] = iter(())
         self._saved: dict[str, Any] | None = None
@@ -196,6 +217,13 @@ class StreamFeed:
         self._ran_out_in = state["ran_out_in"]
         if state["dataset"] is not None:
             self._dataset.load_state_dict(state["dataset"])
+
+    def _steps_if_split_evenly(self, samples: int) -> int:
+        """Each reader ends on a short micro-batch of its own."""
+        loading, workers = self._loading, max(1, self._loading.config.num_workers)
+        per_reader = math.ceil(samples / (workers * loading.group.size)) / loading.micro_batch_size
+        whole = math.floor(per_reader) if loading.config.drop_last else math.ceil(per_reader)
+        return math.ceil(whole * workers / self._rounds)
 
     def _make_loader(self, epoch: int, training: bool) -> Any:
         readers = _Readers(self._dataset, self._loading, epoch, training)

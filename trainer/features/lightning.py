@@ -78,9 +78,6 @@ class _Trainer:
         self.used_total_steps = True
         return self._progress.total_steps
 
-    def __deepcopy__(self, _: Any) -> "_Trainer":
-        return self
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -95,7 +92,9 @@ class Lightning:
     def __init__(self, module: Any, config: Config, group: Group, progress: Progress) -> None:
         self._module, self._config, self._group = module, config, group
         self._refuse_unsupported()
-        self.trainer = module._trainer = _Trainer(config, group, progress)
+        self.trainer = _Trainer(config, group, progress)
+        self.attach(module)
+        self._synced: set[str] = set()
         self._logged: dict[str, Any] = {}
         self._metric_paths: dict[str, str] = {}
         self._mode = "train"
@@ -111,6 +110,10 @@ class Lightning:
         module.print = lambda *words, **options: None if group.rank else print(*words, **options)
         seed_plainly(config.settings.seed)
         module.setup("fit")
+
+    def attach(self, module: Any) -> None:
+        """A copy of the module, too, has to be given the trainer."""
+        module._trainer = self.trainer
 
     def training_step(self, module: Any, batch: MicroBatch) -> Any:
         returned = self._step(module.training_step, batch)
@@ -190,7 +193,9 @@ class Lightning:
         data = self._config.settings.data
         size = data.micro_batch_size or -(-data.batch_size // self._group.size)
         index = (
-            [batch.position // size // self._group.size] if method.__code__.co_argcount > 2 else []
+            [batch.position // size // self._group.size]
+            if len(inspect.signature(method).parameters) > 1
+            else []
         )
         returned = method(batch.data, *index)
         if not isinstance(returned, Mapping):
@@ -205,12 +210,19 @@ class Lightning:
         for name in names:
             getattr(context.model, name)()
         prefix = "epoch" if context.mode == "train" else context.mode
-        for name, value in self._logged.items():
-            context.log(f"{prefix}/{name}", value)
+        own = {name: float(value) for name, value in self._logged.items()}
+        ranks = self._group.exchange(own)
+        for name, value in own.items():
+            values = (
+                [rank[name] for rank in ranks if name in rank] if name in self._synced else [value]
+            )
+            context.log(f"{prefix}/{name}", sum(values) / len(values))
 
     def _log(self, module: nn.Module, name: str, value: Any, options: Mapping[str, Any]) -> None:
         if options.get("reduce_fx", "mean") not in ("mean", torch.mean):
             raise self._refusal("self.log with a reduce_fx other than mean")
+        if options.get("sync_dist"):
+            self._synced.add(name)
         if isinstance(value, nn.Module):  # a torchmetrics object
             if self._mode != "train":
                 self._metric_paths[name] = next(p for p, m in module.named_modules() if m is value)
