@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PRODUCT := .venv/.product
 TOOLS := .venv/.tools
 
-.PHONY: run test setup lint chaos
+.PHONY: run test test-s3 test-slurm setup lint chaos
 
 # Trains the starter project; run it again to resume. Overrides: make run ARGS="train.max_steps=900"
 run: $(PRODUCT) starter/run.yaml
@@ -12,6 +12,16 @@ run: $(PRODUCT) starter/run.yaml
 
 test: $(TOOLS)
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# Against a real S3 server. Without `weed` on the PATH, micromamba installs it.
+test-s3: $(TOOLS)
+	command -v weed || test -x .venv/seaweedfs/bin/weed || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs -c conda-forge seaweedfs
+	PATH="$$PATH:$(CURDIR)/.venv/seaweedfs/bin" $(BIN)/pytest -m seaweedfs $(ARGS)
+
+# Starts a one-node Slurm of its own. Needs root, and Debian's slurm-wlm and munge.
+test-slurm: $(TOOLS)
+	$(BIN)/pytest -m slurm $(ARGS)
 
 chaos: $(TOOLS)
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -19,9 +19,11 @@ from traind.core.errors import TraindError
 from traind.core.rundir import Address, RunDirectory
 from traind.daemon.commands import Commands
 from traind.daemon.node import Node
+from traind.daemon.notices import watch_notices
 from traind.daemon.records import open_records
 from traind.daemon.run import Run
 from traind.daemon.supervisor import Supervisor
+from traind.daemon.systemd import notify_systemd
 
 log = logging.getLogger("traind")
 
@@ -62,9 +64,19 @@ async def run_daemon(config: Config, accept_changes: bool, on_start: Callable[[R
         on_start(run)
         log.info("run directory %s, API at %s", directory.path, _url(host, port))
         _drain_on_signals(run, supervisor)
+
+        def checkpoint(cause: str) -> None:
+            if not (run.leaving or run.outcome):
+                log.info("%s: taking a checkpoint", cause)
+                commands.checkpoint()
+
+        watchers = asyncio.gather(
+            watch_notices(config, run.preempt, checkpoint), notify_systemd(lambda: run.state)
+        )
         try:
             return await supervisor.run()
         finally:
+            watchers.cancel()
             for number in process.PREEMPTION_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             await commands.close()

@@ -14,6 +14,7 @@ FREE_KEYS = (
     "api",
     "checkpoint",
     "recovery",
+    "notices",
     "cluster",
     "eval",
     "init_from",

@@ -15,6 +15,7 @@ from traind.core.config.features import (
     ProbesConfig,
     WarmupConfig,
 )
+from traind.core.config.notices import NoticesConfig
 from traind.core.config.values import (
     Count,
     Function,
@@ -225,6 +226,8 @@ class Settings(Section):
     """When to save, and what to keep."""
     recovery: RecoveryConfig = RecoveryConfig()
     """What to do about faults."""
+    notices: NoticesConfig = NoticesConfig()
+    """Warnings of a shutdown, beside signals."""
     cluster: ClusterConfig = ClusterConfig()
     """The ranks."""
     api: ApiConfig = ApiConfig()
