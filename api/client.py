@@ -119,11 +119,12 @@ def find_daemon(target: str) -> Client | None:
     if "://" in target:
         return Client(target)
     directory = RunDirectory(Path(target))
-    if (address := directory.address()) is None:
-        return None
-    client = Client(address.url, directory.token())
-    # A killed daemon leaves its address behind, and another run may have the port by now.
-    return client if client.run_id() == address.run_id else None
+    for address in directory.addresses():
+        client = Client(address.url, directory.token())
+        # A killed daemon leaves its address behind, and another run may have the port by now.
+        if client.run_id() == address.run_id:
+            return client
+    return None
 
 
 def open_reader(target: str) -> Reader:

@@ -8,7 +8,6 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from traind import __version__
-from traind.api.guard import Guard
 from traind.api.problems import documented, install_handlers, problem
 from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, ProbeSteps, Views
 from traind.daemon.commands import Command, Commands
@@ -34,14 +33,13 @@ class PauseBody(BaseModel):
     release: bool = False
 
 
-def create_app(run: Run, commands: Commands, token: str, on_loopback: bool) -> FastAPI:
+def create_app(run: Run, commands: Commands) -> FastAPI:
     app = FastAPI(
         title="traind",
         version=__version__,
         description="See and steer a training run. The bearer token is in `RUN_DIR/token`.",
         redoc_url=None,
     )
-    app.add_middleware(Guard, token=token, on_loopback=on_loopback)
     install_handlers(app)
     app.include_router(_health_routes(run))
     app.include_router(_reading_routes(Views(run.records, lambda: live_status(run)), commands))

@@ -7,22 +7,23 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Generator
+from collections.abc import Generator
+from typing import Protocol
 
 import uvicorn
 
-from traind.api.guard import is_loopback
-from traind.api.routes import create_app
+from traind.api.front import Front
+from traind.api.guard import Guard, is_loopback
 from traind.core import process
 from traind.core.config.loading import Config
-from traind.core.errors import TraindError
-from traind.core.rundir import Address, RunDirectory
+from traind.core.rundir import RunDirectory
+from traind.daemon.cluster.peer import Answerer
+from traind.daemon.cluster.place import find_place
 from traind.daemon.commands import Commands
-from traind.daemon.node import Node
+from traind.daemon.daemon import Daemon
+from traind.daemon.departure import Departure
 from traind.daemon.notices import watch_notices
-from traind.daemon.records import open_records
 from traind.daemon.run import Run
-from traind.daemon.supervisor import Supervisor
 from traind.daemon.systemd import notify_systemd
 
 log = logging.getLogger("traind")
@@ -37,21 +38,23 @@ class _Server(uvicorn.Server):
         yield  # they are the supervisor's: the API has to answer all through the drain
 
 
-async def run_daemon(config: Config, accept_changes: bool, on_start: Callable[[Run], None]) -> int:
+class Observer(Protocol):
+    def started(self, daemon: Daemon) -> None: ...
+
+    def leads(self, run: Run) -> None:
+        """On many nodes this may happen several times, or never."""
+
+
+async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -> int:
     """Returns the exit code."""
-    directory = RunDirectory(config.run_dir)
-    with directory.locked(), _listen(config) as listener:
-        run = Run(config, open_records(directory, config.store), accept_changes)
-        node = Node(run)
-        supervisor, commands = Supervisor(run, node), Commands(run, node.orders)
+    place = find_place(config)
+    directory = RunDirectory(config.run_dir, place.name)
+    with directory.locked(place.is_alone), _listen(config) as listener:
         host, port = listener.getsockname()[:2]
-        try:
-            token = directory.ensure_token()
-            directory.publish(Address(_url(host, port), os.getpid(), run.records.run_id))
-        except OSError as error:
-            raise TraindError(f"cannot write to the run directory: {error}") from None
+        daemon = Daemon(config, place, directory, _url(host, port), accept_changes)
+        front = Front(daemon)
         settings = uvicorn.Config(
-            create_app(run, commands, token, is_loopback(host)),
+            Guard(front, daemon.token, is_loopback(host)),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -61,40 +64,39 @@ async def run_daemon(config: Config, accept_changes: bool, on_start: Callable[[R
         )
         server = _Server(settings)
         serving = asyncio.create_task(server.serve([listener]))
-        on_start(run)
+        observer.started(daemon)
         log.info("run directory %s, API at %s", directory.path, _url(host, port))
-        _drain_on_signals(run, supervisor)
+        _drain_on_signals(daemon.departure)
 
-        def checkpoint(cause: str) -> None:
-            if not (run.leaving or run.outcome):
-                log.info("%s: taking a checkpoint", cause)
-                commands.checkpoint()
+        def on_lead(run: Run, commands: Commands) -> Answerer:
+            observer.leads(run)
+            return front.lead(run, commands)
 
         watchers = asyncio.gather(
-            watch_notices(config, run.preempt, checkpoint), notify_systemd(lambda: run.state)
+            watch_notices(config, daemon.departure.announce, daemon.checkpoint),
+            notify_systemd(lambda: daemon.state),
         )
         try:
-            return await supervisor.run()
+            return await daemon.live(on_lead)
         finally:
             watchers.cancel()
             for number in process.PREEMPTION_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
-            await commands.close()
             server.should_exit = True
             await serving
 
 
-def _drain_on_signals(run: Run, supervisor: Supervisor) -> None:
+def _drain_on_signals(departure: Departure) -> None:
     loop = asyncio.get_running_loop()
     interrupted = False
 
     def handle(received: signal.Signals) -> None:
         nonlocal interrupted
         if received == signal.SIGINT and interrupted:
-            supervisor.cut_short("a second Ctrl-C")
+            departure.cut_short("a second Ctrl-C")
         interrupted |= received == signal.SIGINT
         hint = " (press it again to exit at once)" if received == signal.SIGINT else ""
-        run.preempt(f"Ctrl-C{hint}" if hint else received.name)
+        departure.announce(f"Ctrl-C{hint}" if hint else received.name)
 
     process.on_preemption(lambda received: loop.call_soon_threadsafe(handle, received))
 

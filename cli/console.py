@@ -31,7 +31,7 @@ class RunConsole(logging.Handler):
     def follow(self, run: Run) -> None:
         self._run = run
         run.on_metrics = self._on_metrics
-        if sys.stdout.isatty() and not self._terminal.is_dumb_terminal:
+        if sys.stdout.isatty() and not (self._live or self._terminal.is_dumb_terminal):
             self._live = Live(
                 console=self._terminal,
                 get_renderable=self._bar,

@@ -18,6 +18,8 @@ from traind.cli.console import RunConsole
 from traind.core import process
 from traind.core.config.loading import Config
 from traind.core.errors import EXIT_FAILED, EXIT_PREEMPTED, TraindError
+from traind.daemon.daemon import Daemon
+from traind.daemon.departure import Departure
 from traind.daemon.run import Run
 
 log = logging.getLogger("traind")
@@ -40,18 +42,20 @@ def run_config(
     log.setLevel(logging.INFO)
     printer.start()
 
-    def on_start(run: Run) -> None:
-        log_file.run = run
-        console.follow(run)
-        watch(run)
-        if grace := config.settings.recovery.grace_seconds:
-            threading.Thread(target=_exit_after_grace, args=(run, grace), daemon=True).start()
+    class Observer:
+        def started(self, daemon: Daemon) -> None:
+            log_file.daemon = daemon
+            threading.Thread(target=_exit_if_stuck, args=(daemon.departure,), daemon=True).start()
+
+        def leads(self, run: Run) -> None:
+            console.follow(run)
+            watch(run)
 
     # Neither the loop nor the interpreter is shut down in order: that would wait for threads that
     # are stuck on storage.
     try:
         code = asyncio.new_event_loop().run_until_complete(
-            run_daemon(config, accept_changes, on_start)
+            run_daemon(config, accept_changes, Observer())
         )
     except TraindError as error:
         log.error("%s", error)
@@ -72,9 +76,9 @@ def run_config(
     os._exit(code)
 
 
-def _exit_after_grace(run: Run, grace: float) -> None:
-    """The supervisor keeps the deadline. This is for when its own last steps are stuck."""
-    while run.preempted_at is None or time.monotonic() < run.preempted_at + grace + 1:
+def _exit_if_stuck(departure: Departure) -> None:
+    """The daemon keeps its deadline. This is for when its own last steps are stuck."""
+    while not departure.is_overdue(time.monotonic() - 1):
         time.sleep(0.1)
     os._exit(EXIT_PREEMPTED)
 
@@ -84,15 +88,15 @@ class _LogFile(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.run: Run | None = None
+        self.daemon: Daemon | None = None
         self._held: list[logging.LogRecord] = []
         self._files: dict[Path, logging.Handler] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         self._held.append(record)
-        if self.run is None or not self.run.records.is_claimed:
+        if self.daemon is None or not self.daemon.has_begun:
             return
-        main = self.run.records.directory.log_file
+        main = self.daemon.directory.log_file
         for held in self._held:
             rank = getattr(held, "rank", None)
             self._file(main if rank is None else main.with_name(f"rank-{rank}.log")).handle(held)

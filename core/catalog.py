@@ -1,7 +1,7 @@
 """The checkpoints in a store: list, commit, set aside, prune."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -65,7 +65,7 @@ class _DamageNote(BaseModel):
 class Catalog:
     """One thread changes a catalog. Others may read `checkpoints`, which is replaced whole."""
 
-    def __init__(self, store: Store, abandoned: Collection[str] = ()) -> None:
+    def __init__(self, store: Store, is_void: Callable[[str], bool] = lambda _: False) -> None:
         self._store = store
         self.checkpoints: list[Checkpoint] = []
         """Oldest first."""
@@ -81,7 +81,11 @@ class Catalog:
                 names.setdefault(match[1], set()).add(match[2])
         committed = {id for id, found in names.items() if found & {_MANIFEST, _DAMAGE_NOTE}}
         committed |= self._indexed
-        for identifier in sorted(committed - set(abandoned), key=commit_order):
+        self.last_seen = max(committed, key=commit_order, default=None)
+        """The last id that the store had when it was read, void or not."""
+        for identifier in sorted(committed, key=commit_order):
+            if is_void(identifier):
+                continue
             try:
                 if _DAMAGE_NOTE in names.get(identifier, ()):
                     self.set_aside.add(identifier)
@@ -123,8 +127,17 @@ class Catalog:
             self.set_aside.add(identifier)
             self._write_index()
 
-    def sweep(self) -> None:
-        """Delete what no checkpoint needs. No checkpoint may be in the middle of being written."""
+    def has_news(self) -> bool:
+        """Whether a checkpoint has been committed since the store was read."""
+        matches = map(_KEY.fullmatch, self._store.list(_FOLDER))
+        orders = [commit_order(match[1]) for match in matches if match and match[2] == _MANIFEST]
+        return max(orders, default=()) > (commit_order(self.last_seen) if self.last_seen else ())
+
+    def sweep(self, generation: int) -> None:
+        """Delete what no checkpoint needs. No checkpoint may be in the middle of being written.
+
+        What later generations wrote is left alone, in case this daemon has slept through its end.
+        """
         self._write_index()
         needed = {self._key(entry.id, _MANIFEST) for entry in self.checkpoints}
         needed.update(*(entry.files for entry in self.checkpoints))
@@ -133,6 +146,7 @@ class Catalog:
             match
             for key in self._store.list(_FOLDER)
             if (match := _KEY.fullmatch(key)) and key not in needed and match[1] not in whole
+            if commit_order(match[1])[0] <= generation
         ]
         # Manifests go first, so that a crash leaves spare files and never half a checkpoint.
         for match in sorted(unneeded, key=lambda match: match[2] != _MANIFEST):

@@ -17,6 +17,7 @@ Reason = Literal[
     "milestone",
     "best",
     "request",
+    "resize",
     "pause",
     "stop",
     "preempt",
@@ -55,6 +56,10 @@ class Shard(BaseModel):
     state: dict[str, Any]
     tensors: dict[str, StoredTensor]
     files: dict[str, StoredFile]
+
+
+STREAM_READERS = "the ranks and workers that read the stream"
+"""A fact of a run that trains on an iterable dataset."""
 
 
 class Origin(BaseModel):

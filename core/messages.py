@@ -19,7 +19,6 @@ Action = Literal["snapshot", "pause", "resume", "exit"]
 
 @dataclass(frozen=True)
 class FromCheckpoint:
-    store: str
     id: str
 
 
@@ -30,15 +29,42 @@ class FromMemory:
 
 
 @dataclass(frozen=True)
-class Launch:
-    """Start the ranks. The descriptors: the launcher's channel, then `RankFiles` for each rank."""
+class Plan:
+    """What an attempt is to do. It is the same on every node."""
 
     run_id: str
-    config: Config
     accept_changes: bool
     resume: FromCheckpoint | FromMemory | None
     paused: bool
     detours: tuple[Detour, ...]
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the launchers, and then the ranks, find each other: on the first node."""
+
+    address: str
+    launchers_port: int
+    ranks_port: int
+    node: int
+    nodes: int
+    first_rank: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Start this node's ranks.
+
+    The descriptors: the launcher's channel, on the first node a listener for each of the meeting's
+    ports, then `RankFiles` for each rank.
+    """
+
+    config: Config
+    store: str
+    interface: str | None
+    """The network to train over, if the run may have several nodes."""
+    plan: Plan
+    meeting: Meeting
 
 
 @dataclass(frozen=True)
@@ -152,6 +178,7 @@ class Signalled:
     """A preemption signal reached a rank, and all ranks will save and exit."""
 
     name: str
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -203,6 +230,13 @@ class Failed:
 class RankExited:
     rank: int
     code: int
+    stack: str | None = None
+    """The node's daemon adds it."""
+
+
+@dataclass(frozen=True)
+class LauncherDied:
+    pass
 
 
 # Daemon to writer, and back

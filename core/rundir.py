@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from traind.core.errors import UsageError
-from traind.core.store import write_file
+from traind.core.store import create_file, write_file
 
 TOKEN_VARIABLE = "TRAIND_TOKEN"
 _DEFAULT_STORE = "store"
@@ -33,25 +33,25 @@ class StoreLink:
 
 
 class RunDirectory:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, node_name: str | None = None) -> None:
         self.path = path.absolute()
-        self.node = self.path / "nodes" / socket.gethostname()
+        self.node = self.path / "nodes" / (node_name or socket.gethostname())
         self.token_file = self.path / "token"
         self.log_file = self.node / "traind.log"
         self.history_cache = self.node / "metrics.sqlite"
         self.default_store = str(self.path / _DEFAULT_STORE)
-        self._address_file = self.path / "api.json"
+        self._address_files = (self.path / "api.json", self.node / "api.json")
         self._link_file = self.path / "run.json"
         self._lock_file = self.node / "lock"
         self._published: Address | None = None
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, is_alone: bool = True) -> Iterator[None]:
         """Hold this node's lock. If no run comes to live here, leave no trace of the attempt."""
         made = [
             path
             for path in (self.token_file, self._lock_file, self.node, *self.node.parents)
-            if not path.exists()
+            if not path.exists() and is_alone  # other nodes may be using the token
         ]
         try:
             self.node.mkdir(parents=True, exist_ok=True)
@@ -65,8 +65,9 @@ class RunDirectory:
                 yield
             finally:
                 with contextlib.suppress(OSError):
-                    if self.address() == self._published:  # another node may have taken over
-                        self._address_file.unlink(missing_ok=True)
+                    for file in self._address_files:
+                        if _read_address(file) == self._published:  # or another has taken over
+                            file.unlink(missing_ok=True)
                     for path in [] if self._link_file.exists() else made:
                         path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
 
@@ -97,17 +98,25 @@ class RunDirectory:
         if not (token.isascii() and token.isprintable()):
             where = self.token_file if token == stored else TOKEN_VARIABLE
             raise UsageError(f"{where}: a token may hold printable ASCII characters only")
+        if not self.token_file.exists():
+            with contextlib.suppress(FileExistsError):  # another node was a moment quicker
+                create_file(self.token_file, token.encode(), mode=0o600)
+            return self.ensure_token()
         if token != stored or self.token_file.stat().st_mode & 0o077:
             write_file(self.token_file, token.encode(), mode=0o600)
         return token
 
     def address(self) -> Address | None:
-        members = _read_object(self._address_file, "url", "pid", "run_id")
-        return Address(**members) if members else None
+        return _read_address(self._address_files[0])
 
-    def publish(self, address: Address) -> None:
+    def addresses(self) -> list[Address]:
+        """The leader's, and this node's: the leader may listen on its own loopback only."""
+        return [address for address in map(_read_address, self._address_files) if address]
+
+    def publish(self, address: Address, leads: bool) -> None:
         self._published = address
-        write_file(self._address_file, json.dumps(asdict(address)).encode() + b"\n")
+        for file in self._address_files[0 if leads else 1 :]:
+            write_file(file, json.dumps(asdict(address)).encode() + b"\n")
 
     def store_link(self) -> StoreLink | None:
         members = _read_object(self._link_file, "run_id", "store")
@@ -121,6 +130,11 @@ class RunDirectory:
             store = link.store.removeprefix(f"{self.path}/")
             text = json.dumps({"run_id": link.run_id, "store": store})
             write_file(self._link_file, text.encode() + b"\n")
+
+
+def _read_address(file: Path) -> Address | None:
+    members = _read_object(file, "url", "pid", "run_id")
+    return Address(**members) if members else None
 
 
 def _read_object(file: Path, *names: str) -> dict[str, Any] | None:

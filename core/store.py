@@ -73,7 +73,7 @@ class FolderStore:
         write_file(self._path(key), data)
 
     def create(self, key: str, data: Bytes) -> None:
-        write_file(self._path(key), data, publish=_link_if_absent)
+        create_file(self._path(key), data)
 
     def get(self, key: str) -> bytes:
         return with_retries(self._path(key).read_bytes)
@@ -153,6 +153,11 @@ def write_file(
         with contextlib.suppress(OSError):
             partial.unlink()
     _sync_folder(path.parent)
+
+
+def create_file(path: Path, data: Bytes, mode: int = 0o666) -> None:
+    """Like `write_file`, but raise `FileExistsError` if there is one."""
+    write_file(path, data, mode, _link_if_absent)
 
 
 def _link_if_absent(partial: Path, path: Path) -> None:

@@ -1,5 +1,6 @@
 """One attempt: the time from starting a set of ranks until they are gone, for whatever reason."""
 
+import contextlib
 import logging
 import time
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from traind.core import process
 from traind.core.progress import Progress
 from traind.daemon.journal import Pause
 from traind.daemon.link import ChildDied
-from traind.daemon.node import Node
+from traind.daemon.leader import Leader
+from traind.daemon.crew import ask_all, start_ranks
+from traind.daemon.cluster.protocol import CollectStacks, EndRanks
+from traind.core.manifest import Reason
 from traind.daemon.orders import Answer
 from traind.daemon.policies import Watchdog
-from traind.daemon.ranks import Ranks
 from traind.daemon.run import Run
 
 log = logging.getLogger("traind")
@@ -41,9 +44,9 @@ Ending = Left | Broke | m.Diverged
 
 
 class Attempt:
-    def __init__(self, run: Run, node: Node, launch: m.Launch) -> None:
-        self._run, self._node, self._launch = run, node, launch
-        self._ranks = Ranks(node.buffers, self._hear)
+    def __init__(self, run: Run, leader: Leader, plan: m.Plan) -> None:
+        self._run, self._leader, self._plan = run, leader, plan
+        self._crew = run.roster.crew
         self._watchdog = Watchdog(run.config.settings.recovery.deadlines, _LONGEST_TICK_SECONDS)
         self.was_ready = False
         self._ending: Ending | None = None
@@ -53,10 +56,11 @@ class Attempt:
         self._told_to_exit = False
 
     async def run(self) -> Ending:
-        run, node = self._run, self._node
+        run, leader = self._run, self._leader
         try:
-            await self._ranks.start(node.forker, self._launch)
-            node.orders.connect(self._ranks.send)
+            leader.node.on_message = self._hear
+            await start_ranks(self._crew, leader.node, self._plan)
+            leader.orders.connect(leader.node.tell_first_rank)
             last_tick = time.monotonic()
             while self._ending is None or time.monotonic() < self._end_at:
                 self._grant()
@@ -68,9 +72,10 @@ class Attempt:
         except ChildDied as error:
             self._ending = Broke("crash", str(error))
         finally:
-            node.orders.connect(None)
-            await self._ranks.end()
-            node.slots.revoke()
+            leader.orders.connect(None)
+            with contextlib.suppress(ChildDied):  # a lost node ends its ranks by itself
+                await ask_all(self._crew, EndRanks())
+            leader.slots.revoke()
             run.workers.clear()
             run.wake()
         return self._divergence or self._ending
@@ -83,34 +88,46 @@ class Attempt:
             self._run.wake()
 
     def _grant(self) -> None:
-        if (slot := self._node.slots.grant()) is not None:
-            self._ranks.send(m.Grant(slot))
+        if (slot := self._leader.slots.grant()) is not None:
+            self._leader.node.tell_first_rank(m.Grant(slot))
 
     async def _look(self) -> None:
         """Act on wishes and on the clock."""
         run, watchdog = self._run, self._watchdog
         grace = run.config.settings.recovery.grace_seconds
-        waited = 0.0 if run.preempted_at is None else time.monotonic() - run.preempted_at
-        if run.fatal or ((run.leaving or run.is_released) and not self.was_ready):
+        notice = run.first_notice
+        waited = 0.0 if notice is None else time.monotonic() - notice
+        leaving = self._reason_to_leave()
+        if run.fatal or (leaving and not self.was_ready):
             self._end(Left())
-        elif self._ranks.launcher_is_dead:
-            self._end(Broke("crash", "the launcher died"))
+        elif run.roster.lost:
+            self._end(Broke("crash", "a node was lost"))
         elif grace is not None and waited > grace / 2:
             self._end(Broke("hang", "the ranks did not stop within half of recovery.grace_seconds"))
-        elif watchdog.is_hung(preempted=run.preempted_at is not None and grace is None):
+        elif watchdog.is_hung(preempted=notice is not None and grace is None):
             cause = (
                 f"the ranks hang: no sign of life for {watchdog.silence:.0f} s ({watchdog.phase})"
             )
-            self._end(Broke("hang", cause, traceback=await self._ranks.collect_stacks(run.workers)))
-        elif run.leaving or run.is_released:
+            stacks = "\n\n".join(map(str, await ask_all(self._crew, CollectStacks())))
+            self._end(Broke("hang", cause, traceback=stacks))
+        elif leaving:
             if not self._told_to_exit:
                 self._told_to_exit = True
-                self._node.orders.issue("exit", run.leaving or "pause")
+                self._leader.orders.issue("exit", leaving)
         elif self.was_ready:
-            self._node.ask_for_due_snapshot()
+            self._leader.ask_for_due_snapshot()
+
+    def _reason_to_leave(self) -> Reason | None:
+        run = self._run
+        if run.leaving or run.first_notice is not None:
+            return run.leaving or "preempt"
+        if run.is_released:
+            return "pause"
+        can_resize = self.was_ready and self._leader.checkpointer.retry_at is None
+        return "resize" if can_resize and self._leader.wanted_crew() != self._crew else None
 
     def _hear(self, rank: int, message: object) -> None:
-        run, node = self._run, self._node
+        run, leader = self._run, self._leader
         if rank == 0:
             self._watchdog.heard()
         match message:
@@ -120,23 +137,23 @@ class Attempt:
                 self._on_beat(phase, waiting)
             case m.Probed(probes):
                 run.records.add_probes(probes)
-                node.flush_soon()
+                leader.flush_soon()
             case m.Staging(slot):
-                node.slots.overwriting(slot)
+                leader.slots.overwriting(slot)
             case m.Staged():
                 run.progress = message.progress
                 run.goodput.spend("blocked", at_most=message.seconds)
-                node.take_snapshot(message)
+                leader.take_snapshot(message)
                 self._grant()
             case m.Resumed(order):
                 run.phase = "running"
-                node.orders.answer([order], Answer(run.progress.step))
+                leader.orders.answer([order], Answer(run.progress.step))
             case m.Started(pid):
                 run.workers[rank] = pid
             case m.Ready(progress, notes):
                 self._on_ready(progress, notes)
-            case m.Signalled(name):
-                run.preempt(f"{name} reached a rank")
+            case m.Signalled(name, reached):
+                run.lose_soon(run.roster.host_of(reached), f"{name} reached a rank")
             case m.Deferred(step):
                 log.warning("storage is behind, so the checkpoint due at step %d comes later", step)
             case m.Diverged():
@@ -144,7 +161,7 @@ class Attempt:
             case m.Done():
                 self._done.add(rank)
                 self._end(Left(), after=_CLEAN_UP_SECONDS)
-                if len(self._done) == len(node.buffers):
+                if len(self._done) == sum(member.ranks for member in self._crew):
                     self._end_at = 0.0
                     run.wake()
             case m.Failed("peer", cause, trace):
@@ -155,30 +172,34 @@ class Attempt:
                 self._end(Broke("crash", f"rank {rank} failed: {cause}", rank, trace))
             case m.Failed("usage" | "damage" as kind, cause):
                 self._end(Broke(kind, cause, rank))
-            case m.RankExited(dead, code) if self._end_at or self._ending is None:
+            case m.RankExited(dead, code, stack) if self._end_at or self._ending is None:
                 cause = f"rank {dead} {process.describe_exit(code)}"
-                self._end(Broke("crash", cause, dead, self._ranks.stack(dead) or None))
+                self._end(Broke("crash", cause, dead, stack))
+            case m.LauncherDied():
+                self._end(Broke("crash", "the launcher died"))
 
     def _on_ready(self, progress: Progress, notes: tuple[str, ...]) -> None:
-        run, resume = self._run, self._launch.resume
+        run, resume = self._run, self._plan.resume
         self.was_ready = True
         self._watchdog.heard("step")
         run.progress = progress
-        run.phase = "paused" if self._launch.paused else "running"
+        run.phase = "paused" if self._plan.paused else "running"
         run.records.rewind(progress.step)
         run.records.claim()
-        run.goodput.switch("paused" if self._launch.paused else "useful")
+        run.goodput.switch("paused" if self._plan.paused else "useful")
         run.throughput.restart()
-        self._node.flush_soon()
+        self._leader.flush_soon()
         place = f"step {progress.step} of {progress.total_steps or '?'}"
+        if run.roster.most > 1:
+            place += f" on {', '.join(member.name for member in self._crew)}"
         if resume is None:
             log.info("starting at %s", place)
         else:
             source = "memory" if isinstance(resume, m.FromMemory) else f"checkpoint {resume.id}"
             log.info("resumed at %s from %s", place, source)
-        if self._launch.paused:
+        if self._plan.paused:
             log.info("the run is paused; `traind resume` goes on")
-        if (detours := self._launch.detours) and not run.restarts:
+        if (detours := self._plan.detours) and not run.restarts:
             log.warning(
                 "after a rollback to step %d, this run leaves out the data from there to sample %d "
                 "of epoch %d. To train on all of it, start a new run with another run_dir",
@@ -199,7 +220,7 @@ class Attempt:
         if samples:
             run.throughput.stepped(samples)
         self._watchdog.heard("step")
-        self._node.clock.advanced()
+        self._leader.clock.advanced()
         run.on_metrics(metrics)
 
     def _on_beat(self, phase: str, waiting: Literal["pause", "buffer"] | None) -> None:
@@ -222,4 +243,4 @@ class Attempt:
         self._run.note_failure("divergence", message)
         if diverged.action == "pause":
             self._run.records.record(Pause())
-            self._node.flush_soon()
+            self._leader.flush_soon()

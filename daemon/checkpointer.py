@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
 
 from traind.core import retention
 from traind.core.catalog import Checkpoint, checkpoint_id, read_manifest
 from traind.core.config.changes import config_changes
 from traind.core.errors import DamageError, TraindError
 from traind.core.manifest import Manifest, Reason, merge_shards, verify_sizes
-from traind.core.messages import Staged, StartWriter, Write, WriteFailed, Written
-from traind.daemon.forker import Forker
+from traind.core.messages import Staged, Write, WriteFailed, Written
+from traind.daemon.crew import ask_all
 from traind.daemon.journal import FencedError, now
-from traind.daemon.link import ChildDied, ReplyLink
+from traind.daemon.link import ChildDied
 from traind.daemon.rollback import rollback_reach
 from traind.daemon.run import Run
 from traind.daemon.slots import Slots
@@ -38,12 +37,8 @@ class PoisonedError(SaveError):
 
 
 class Checkpointer:
-    def __init__(
-        self, run: Run, slots: Slots, buffers: Sequence[Sequence[int]], forker: Forker
-    ) -> None:
-        self._run, self._records, self._slots, self._forker = run, run.records, slots, forker
-        self._descriptors = [descriptor for rank in buffers for descriptor in rank]
-        self._writer: ReplyLink | None = None
+    def __init__(self, run: Run, slots: Slots) -> None:
+        self._run, self._records, self._slots = run, run.records, slots
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
         self._serial = 0
@@ -124,7 +119,10 @@ class Checkpointer:
                     await self._records.in_thread(self._records.tidy)
                 if isinstance(error, PoisonedError):
                     raise
-                if not delays or (self._run.leaving and delays[0] > max(_QUICK_RETRY_SECONDS)):
+                is_hurried = self._run.leaving or self._run.first_notice is not None
+                if is_hurried:
+                    delays = [delay for delay in delays if delay in _QUICK_RETRY_SECONDS]
+                if not delays or self._run.roster.lost:
                     raise SaveError(str(error)) from None
                 log.warning("writing step %d again: %s", staged.progress.step, error)
                 await asyncio.sleep(delays.pop(0))
@@ -140,12 +138,12 @@ class Checkpointer:
         await records.flush()  # no checkpoint may be ahead of the journal or the history
         self._serial += 1
         identifier = checkpoint_id(records.generation, self._serial)
-        writer = await self._live_writer()
-        writer.send(Write(identifier, staged.slot))
-        written = await writer.reply()
-        if isinstance(written, WriteFailed):
-            raise (PoisonedError if written.poisoned else SaveError)(written.cause)
-        assert isinstance(written, Written)
+        shards = []
+        for written in await ask_all(self._run.roster.crew, Write(identifier, staged.slot)):
+            if isinstance(written, WriteFailed):
+                raise (PoisonedError if written.poisoned else SaveError)(written.cause)
+            assert isinstance(written, Written)
+            shards += written.shards
         goodput = self._run.goodput.totals()
 
         def commit() -> tuple[Checkpoint, Manifest]:
@@ -161,24 +159,17 @@ class Checkpointer:
                 origin=staged.origin,
                 metadata=staged.origin.config.get("checkpoint", {}).get("metadata", {}),
                 goodput=goodput,
-                **merge_shards(written.shards),
+                **merge_shards(shards),
             )
             records.journal.flush()  # the fence
-            return records.catalog.commit(manifest), manifest
+            checkpoint = records.catalog.commit(manifest)
+            # A daemon that took over in between has not seen it, and will not count it.
+            records.journal.check_fence()
+            return checkpoint, manifest
 
         checkpoint, manifest = await records.in_thread(commit)
         self._run.on_commit(manifest)
         return checkpoint
-
-    async def _live_writer(self) -> ReplyLink:
-        if self._writer is None or self._writer.closed.done():
-            self._writer = writer = ReplyLink("the writer")
-            try:
-                request = StartWriter(self._records.store.location())
-                await self._forker.fork(request, [writer.child_descriptor, *self._descriptors])
-            finally:
-                writer.handed_over()
-        return self._writer
 
     def _prune(self) -> None:
         catalog, settings = self._records.catalog, self._run.config.settings
@@ -186,4 +177,4 @@ class Checkpointer:
         reach = rollback_reach(settings.recovery)
         kept = retention.kept(progress, settings.checkpoint, reach)
         catalog.forget([c.id for index, c in enumerate(catalog.checkpoints) if index not in kept])
-        catalog.sweep()
+        self._records.sweep()

@@ -39,7 +39,11 @@ class Forker:
                     channel.send(request, descriptors)
             except ConnectionError:
                 link.close()
-            forked = await link.reply()
+            try:
+                forked = await link.reply()
+            except asyncio.CancelledError:
+                link.close()  # the server then ends the child, whose pid nobody will hear
+                raise
             assert isinstance(forked, Forked)
             return forked.pid
 

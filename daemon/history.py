@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from traind.core import documents
@@ -43,9 +43,18 @@ class History:
             self._sealed.append(self._open)
         self._open = None
 
-    def flush(self) -> None:
+    def has_news(self) -> bool:
+        """Whether another daemon has added a segment since the store was read."""
+        return last_segment(self._store) > self._written
+
+    def flush(self, check_fence: Callable[[], None] = lambda: None) -> None:
         while self._sealed:
-            self._store.put(segment_key(self._written + 1), documents.encode(self._sealed[0]))
+            key, data = segment_key(self._written + 1), documents.encode(self._sealed[0])
+            try:
+                self._store.create(key, data)
+            except FileExistsError:  # of the two that wrote it, the one that was replaced gives way
+                check_fence()
+                self._store.put(key, data)
             self._written += 1
             self._sealed.popleft()
 

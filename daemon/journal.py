@@ -8,12 +8,14 @@ import logging
 import re
 import secrets
 from collections import deque
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import BaseModel
 
 from traind.core import documents
+from traind.core.catalog import commit_order
 from traind.core.errors import DamageError, TraindError
 from traind.core.progress import Detour
 from traind.core.store import Store
@@ -23,12 +25,16 @@ log = logging.getLogger("traind")
 FOLDER = "journal"
 _KEY = re.compile(rf"{FOLDER}/(\d+)\.json")
 
-FailureKind = Literal["config", "crash", "hang", "checkpoint", "damage", "divergence", "storage"]
+FailureKind = Literal["config", "crash", "hang", "node", "checkpoint", "damage", "divergence", "storage"]
 Outcome = Literal["finished", "stopped", "preempted", "failed"]
 
 
 class FencedError(TraindError):
     pass
+
+
+class OvertakenError(FencedError):
+    """The daemon before this one was still at work after this one had read the store."""
 
 
 class Failure(BaseModel):
@@ -44,6 +50,14 @@ class Failure(BaseModel):
 
 class Start(BaseModel):
     kind: Literal["start"] = "start"
+
+
+class Takeover(BaseModel):
+    """The last daemon recorded no end, so it may be asleep. What it commits later is void."""
+
+    kind: Literal["takeover"] = "takeover"
+    newest: str | None
+    """The last of its checkpoints that counts."""
 
 
 class Pause(BaseModel):
@@ -70,7 +84,7 @@ class End(BaseModel):
     error: Failure | None
 
 
-Event = Start | Pause | Resume | Rollback | End
+Event = Start | Takeover | Pause | Resume | Rollback | End
 
 
 class Entry(BaseModel):
@@ -93,6 +107,8 @@ class Journal:
         self._daemon = secrets.token_hex(8)
         self._unwritten: deque[Entry] = deque()
         self._next_number = 1
+        self.outer_fence: Callable[[], None] = lambda: None
+        """Raises `FencedError` when this daemon no longer leads its cluster."""
         self.entries: list[Entry] = []
         for key in store.list(FOLDER):
             if match := _KEY.fullmatch(key):
@@ -117,6 +133,18 @@ class Journal:
     def rollbacks(self) -> list[Rollback]:
         return [entry.event for entry in self.entries if isinstance(entry.event, Rollback)]
 
+    def is_void(self, checkpoint: str) -> bool:
+        """Whether a rollback abandoned it, or a daemon committed it after it had been replaced."""
+        order = commit_order(checkpoint)
+        for entry in self.entries:
+            match entry.event:
+                case Rollback(abandoned=abandoned) if checkpoint in abandoned:
+                    return True
+                case Takeover(newest=newest) if order[0] < entry.generation:
+                    if newest is None or order > commit_order(newest):
+                        return True
+        return False
+
     def append(self, run_id: str, generation: int, event: Event) -> None:
         entry = Entry(
             run_id=run_id, generation=generation, daemon=self._daemon, time=now(), event=event
@@ -126,6 +154,8 @@ class Journal:
 
     def flush(self) -> None:
         """Make all entries durable, and raise `FencedError` if another daemon has taken over."""
+        if self._unwritten:
+            self.outer_fence()
         while self._unwritten:
             data = documents.encode(self._unwritten[0])
             try:
@@ -139,6 +169,7 @@ class Journal:
 
     def check_fence(self) -> None:
         """It only reads, so it works on a full disk."""
+        self.outer_fence()
         try:
             found = self._store.get(self._next_key)
         except FileNotFoundError:

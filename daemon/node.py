@@ -1,107 +1,80 @@
-"""What stays on this machine from one attempt to the next: buffers, children and open orders."""
+"""This machine's part in a run: its buffers, its ranks and its writer. It decides nothing."""
 
-import asyncio
-import logging
-import time
+import socket
+from collections.abc import Callable, Sequence
 
-from traind.core.manifest import Reason
-from traind.core.messages import SLOTS, FromCheckpoint, FromMemory, Staged
-from traind.daemon.checkpointer import Checkpointer, Saving
+from traind.core import process
+from traind.core.config.loading import Config
+from traind.core.messages import Launch, StartWriter, Write
+from traind.daemon.cluster.place import Place
+from traind.daemon.cluster.protocol import CollectStacks, EndRanks, StartRanks
 from traind.daemon.forker import Forker
-from traind.daemon.journal import FencedError
-from traind.daemon.orders import Answer, Orders
-from traind.daemon.policies import SnapshotClock
-from traind.daemon.run import Run
-from traind.daemon.slots import Slots, available_memory, create_buffers, fits_in_memory
-
-log = logging.getLogger("traind")
-
-_FLUSH_SECONDS = 60.0
+from traind.daemon.link import ReplyLink
+from traind.daemon.ranks import Ranks
+from traind.daemon.slots import create_buffers
 
 
 class Node:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        settings = run.config.settings
+    def __init__(self, config: Config, place: Place, store: str) -> None:
+        self.config, self.place, self._store = config, place, store
         self.forker = Forker()
-        self.buffers = create_buffers(settings.cluster.ranks_per_node)
-        self.slots = Slots()
-        self.orders = Orders()
-        self.clock = SnapshotClock(settings.checkpoint.interval_seconds, time.monotonic())
-        self.checkpointer = Checkpointer(run, self.slots, self.buffers, self.forker)
-        self._slots_are_sized = False
-        self._flush_soon = asyncio.Event()
+        self.on_message: Callable[[int, object], None] = lambda _rank, _message: None
+        """Hears the ranks. The leader's hears those of the other nodes too."""
+        self._buffers = create_buffers(config.settings.cluster.ranks_per_node)
+        self._ranks: Ranks | None = None
+        self._writer: ReplyLink | None = None
+        self._writer_pid: int | None = None
 
-    def resume_point(self) -> FromMemory | FromCheckpoint | None:
-        snapshot, checkpoint = self.slots.newest, self._run.records.catalog.newest
-        if snapshot and (checkpoint is None or snapshot.progress.step >= checkpoint.progress.step):
-            return FromMemory(snapshot.slot, snapshot.origin)
-        if checkpoint:
-            return FromCheckpoint(self._run.records.store.location(), checkpoint.id)
+    async def ask(self, request: object) -> object:
+        """Do what the leader asks. Raises `ChildDied` if that cannot be done."""
+        match request:
+            case StartRanks():
+                await self.start_ranks(request)
+            case CollectStacks():
+                return await self._ranks.collect_stacks() if self._ranks else ""
+            case EndRanks():
+                await self._end_ranks()
+            case Write():
+                writer = await self._live_writer()
+                writer.send(request)
+                return await writer.reply()
         return None
 
-    def ask_for_due_snapshot(self) -> None:
-        now, retry_at = time.monotonic(), self.checkpointer.retry_at
-        if self.orders.open:
-            return
-        wants_checkpoint = self.clock.checkpoint_is_due(now) or (retry_at and now >= retry_at)
-        if wants_checkpoint and not self.checkpointer.is_busy:
-            self.orders.issue("snapshot", "time")
-        elif self.clock.snapshot_is_due(now):
-            self.orders.issue("snapshot")
+    async def start_ranks(
+        self, request: StartRanks, listeners: Sequence[socket.socket] = ()
+    ) -> None:
+        place, first = self.place, request.meeting.first_rank
+        interface = None if place.is_alone else place.interface
+        launch = Launch(self.config, self._store, interface, request.plan, request.meeting)
+        self._ranks = Ranks(self._buffers, first, lambda *said: self.on_message(*said))
+        await self._ranks.start(self.forker, launch, listeners)
 
-    def take_snapshot(self, staged: Staged) -> None:
-        """The ranks have staged it."""
-        self.slots.filled(staged)
-        self.clock.staged(time.monotonic(), staged.seconds, staged.reason)
-        saving = self.checkpointer.save(staged, staged.reason) if staged.reason else None
-        self.orders.answer(staged.orders, Answer(staged.progress.step, saving))
-        if staged.progress.step > 0 and not self._slots_are_sized:  # now the optimizer has state
-            self._size_slots(staged.bytes)
+    def tell_first_rank(self, message: object) -> None:
+        if self._ranks:
+            self._ranks.send(message)
 
-    def save_from_memory(self, reason: Reason) -> Saving | None:
-        """With no ranks alive: save the newest snapshot, and answer the orders that wanted one."""
-        snapshot = self.slots.newest if isinstance(self.resume_point(), FromMemory) else None
-        saving = self.checkpointer.save(snapshot, reason) if snapshot else None
-        saved = snapshot or self._run.records.catalog.newest
-        answered = [order.id for order in self.orders.open if order.action != "resume"]
-        self.orders.answer(answered, Answer(saved.progress.step if saved else 0, saving, not saved))
-        return saving
+    async def stand_down(self) -> None:
+        """The leader is gone. Nothing that it started may go on under the next."""
+        if self._writer and not self._writer.closed.done():
+            if self._writer_pid:
+                process.kill_group(self._writer_pid)
+            self._writer.close()
+        await self._end_ranks()
 
-    def flush_soon(self) -> None:
-        self._flush_soon.set()
+    async def _end_ranks(self) -> None:
+        ranks, self._ranks = self._ranks, None
+        if ranks:
+            await ranks.end()
 
-    async def keep_flushing(self) -> None:
-        """Between checkpoints too, so that the history in memory stays small."""
-        run, records = self._run, self._run.records
-        while True:
+    async def _live_writer(self) -> ReplyLink:
+        if self._writer is None or self._writer.closed.done():
+            self._writer = writer = ReplyLink("the writer")
+            buffers = [descriptor for rank in self._buffers for descriptor in rank]
+            self._writer_pid = None
             try:
-                async with asyncio.timeout(_FLUSH_SECONDS):
-                    await self._flush_soon.wait()
-            except TimeoutError:
-                if not records.is_claimed:
-                    continue
-            self._flush_soon.clear()
-            try:
-                await records.flush()
-                # Only once an older one has loaded. Until then the user may yet mend them.
-                if run.phase in ("running", "paused"):
-                    await records.in_thread(records.catalog.set_damaged_aside)
-                run.clear_failure("storage")
-            except OSError as error:
-                run.note_failure("storage", f"cannot write to the store: {error}")
-            except FencedError as error:
-                run.abort(error)
-
-    def _size_slots(self, size: int) -> None:
-        self._slots_are_sized = True
-        available = available_memory()
-        if fits_in_memory(size, available):
-            self.slots.usable = SLOTS
-        else:
-            log.warning(
-                "using one snapshot buffer, not two: each takes %d MiB, and %d MiB are free. "
-                "A crash during a snapshot will go back to the last checkpoint",
-                size >> 20,
-                available >> 20,
-            )
+                self._writer_pid = await self.forker.fork(
+                    StartWriter(self._store), [writer.child_descriptor, *buffers]
+                )
+            finally:
+                writer.handed_over()
+        return self._writer

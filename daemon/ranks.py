@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import os
+import socket
 from collections.abc import Callable, Sequence
 
 from traind.core import process
-from traind.core.messages import Launch, RankFiles
+from traind.core.messages import Launch, LauncherDied, RankExited, RankFiles, Started
 from traind.daemon.forker import Forker
 from traind.daemon.link import Link
 from traind.daemon.output import Output
@@ -18,26 +20,29 @@ _DEATH_SECONDS = 30.0
 
 class Ranks:
     def __init__(
-        self, buffers: Sequence[tuple[int, ...]], on_message: Callable[[int, object], None]
+        self,
+        buffers: Sequence[tuple[int, ...]],
+        first_rank: int,
+        on_message: Callable[[int, object], None],
     ) -> None:
-        self._buffers = buffers
-        self._launcher = Link(functools.partial(on_message, -1))
-        self._links = [Link(functools.partial(on_message, rank)) for rank in range(len(buffers))]
-        self._stack_files = [os.memfd_create("traind-stacks") for _ in buffers]
-        self._outputs = [Output(rank) for rank in range(len(buffers))]
+        self._buffers, self._on_message = buffers, on_message
+        self._numbers = range(first_rank, first_rank + len(buffers))
+        self._launcher = Link(functools.partial(self._hear, first_rank))
+        self._launcher.closed.add_done_callback(self._on_launcher_gone)
+        self._links = [Link(functools.partial(self._hear, rank)) for rank in self._numbers]
+        self._stack_files = {rank: os.memfd_create("traind-stacks") for rank in self._numbers}
+        self._outputs = [Output(rank) for rank in self._numbers]
+        self._pids: list[int] = []
         self._group: int | None = None
 
-    @property
-    def launcher_is_dead(self) -> bool:
-        return self._launcher.closed.done()
-
-    async def start(self, forker: Forker, launch: Launch) -> None:
-        descriptors = [self._launcher.child_descriptor]
-        for rank, link in enumerate(self._links):
-            stacks, output = self._stack_files[rank], self._outputs[rank].child_end
-            descriptors += RankFiles(
-                link.child_descriptor, stacks, output, self._buffers[rank]
-            ).pack()
+    async def start(
+        self, forker: Forker, launch: Launch, listeners: Sequence[socket.socket]
+    ) -> None:
+        descriptors = [self._launcher.child_descriptor, *(each.fileno() for each in listeners)]
+        for link, stacks, output, buffers in zip(
+            self._links, self._stack_files.values(), self._outputs, self._buffers, strict=True
+        ):
+            descriptors += RankFiles(link.child_descriptor, stacks, output.child_end, buffers).pack()
         try:
             self._group = await forker.fork(launch, descriptors)
         finally:
@@ -47,25 +52,37 @@ class Ranks:
     def send(self, message: object) -> None:
         self._links[0].send(message)
 
-    def stack(self, rank: int) -> str:
+    def _hear(self, rank: int, message: object) -> None:
+        if isinstance(message, Started):
+            self._pids.append(message.pid)
+        elif isinstance(message, RankExited):
+            message = dataclasses.replace(message, stack=self._stack(message.rank) or None)
+        self._on_message(rank, message)
+
+    def _on_launcher_gone(self, _: object) -> None:
+        self._on_message(self._numbers[0], LauncherDied())
+
+    def _stack(self, rank: int) -> str:
         """What the rank's fault handler has written, on a crash or on request."""
         return os.pread(self._stack_files[rank], 1 << 20, 0).decode(errors="replace").strip()
 
-    async def collect_stacks(self, pids: dict[int, int]) -> str:
-        for pid in pids.values():
+    async def collect_stacks(self) -> str:
+        for pid in self._pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, process.STACK_DUMP_SIGNAL)
         stacks: list[str] = []
         for _ in range(20):
             await asyncio.sleep(_STACK_SECONDS / 20)
-            before, stacks = stacks, [self.stack(rank) for rank in range(len(self._links))]
+            before, stacks = stacks, [self._stack(rank) for rank in self._numbers]
             if all(stacks) and stacks == before:
                 break
         silent = "no answer: it is stopped, or stuck in the kernel"
-        return "\n\n".join(f"rank {rank}:\n{stack or silent}" for rank, stack in enumerate(stacks))
+        numbered = enumerate(stacks, start=self._numbers[0])
+        return "\n\n".join(f"rank {rank}:\n{stack or silent}" for rank, stack in numbered)
 
     async def end(self) -> None:
         """Kill them all. On return their last messages are in, and none can touch a buffer."""
+        self._launcher.closed.remove_done_callback(self._on_launcher_gone)
         links = [self._launcher, *self._links]
         try:
             if self._group is not None:
@@ -74,7 +91,7 @@ class Ranks:
         finally:
             for link in links:
                 link.close()
-            for descriptor in self._stack_files:
+            for descriptor in self._stack_files.values():
                 os.close(descriptor)
             for output in self._outputs:
                 output.close()

@@ -16,7 +16,7 @@ from traind.core.rundir import RunDirectory, StoreLink
 from traind.core.store import Store, open_store
 from traind.daemon import journal
 from traind.daemon.history import History
-from traind.daemon.journal import End, Event, Journal, Start
+from traind.daemon.journal import End, Event, Journal, OvertakenError, Start, Takeover
 from traind.daemon.tensorboard import TensorBoard
 
 log = logging.getLogger("traind")
@@ -33,22 +33,23 @@ class Records:
     def __init__(self, directory: RunDirectory, store: Store, cache_file: Path | None) -> None:
         self.directory, self.store = directory, store
         self.journal = Journal(store)
-        abandoned = [id for rollback in self.journal.rollbacks for id in rollback.abandoned]
-        self.catalog = Catalog(store, abandoned)
+        self.catalog = Catalog(store, self.journal.is_void)
 
         entries, checkpoints = self.journal.entries, self.catalog.checkpoints
         self.is_empty = not (entries or checkpoints or self.catalog.damaged)
         link = directory.store_link()
         known = [*(e.run_id for e in entries), *(c.run_id for c in checkpoints)]
         self.run_id = known[0] if known else link.run_id if link else uuid.uuid4().hex
-        identifiers = [*abandoned, *self.catalog.damaged, *(entry.id for entry in checkpoints)]
-        generations = [*(e.generation for e in entries), *(commit_order(i)[0] for i in identifiers)]
-        self.generation = max(generations, default=0) + 1
+        generations = [entry.generation for entry in entries]
+        generations += commit_order(self.catalog.last_seen or "0")[:1]
+        self.generation = max(generations) + 1
         self.history = History(store, self.run_id, cache_file)
         self.tensorboard: TensorBoard | None = None
         self.unwritten_probes: dict[tuple[int, str], ProbeSet] = {}
         self.is_claimed = False
-        self._is_tidy = False
+        self.is_stored = not self.is_empty
+        self._may_be_shadowed = bool(entries) and self.last_end is None
+        self._is_settled = False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
 
     @property
@@ -106,15 +107,37 @@ class Records:
         self.journal.check_fence()
         for folder in _FOLDERS:
             self.store.discard_partial(folder)
-        self.catalog.sweep()
+        self.catalog.sweep(self.generation)
+
+    def sweep(self) -> None:
+        self.journal.check_fence()
+        self.catalog.sweep(self.generation)
+
+    def _settle_in(self) -> None:
+        """Fence the last daemon out, and only then trust that what was read is all there is."""
+        try:
+            self.journal.flush()
+        except OSError:  # its remains may be what fills the disk
+            self._refuse_if_overtaken()
+            self.tidy()
+            self.journal.flush()
+        self._refuse_if_overtaken()
+        self.tidy()
+        if self._may_be_shadowed:
+            takeover = Takeover(newest=self.catalog.last_seen)
+            self.journal.append(self.run_id, self.generation, takeover)
+        self._is_settled = self.is_stored = True
+
+    def _refuse_if_overtaken(self) -> None:
+        if self._may_be_shadowed and (self.catalog.has_news() or self.history.has_news()):
+            raise OvertakenError("another daemon was still training; going on from where it got to")
 
     def _flush(self) -> None:
-        if not self._is_tidy:  # first, since the remains may be what fills the disk
-            self.tidy()
-            self._is_tidy = True
+        if not self._is_settled:
+            self._settle_in()
         self.journal.flush()
         self.directory.link_store(StoreLink(self.run_id, self.store.location()))
-        self.history.flush()
+        self.history.flush(self.journal.check_fence)
         for place, probes in self.unwritten_probes.copy().items():
             self.store.put(probe_key(*place), documents.encode(probes))
             if self.unwritten_probes[place] is probes:
@@ -138,9 +161,8 @@ def read_records(path: Path) -> Records:
     return records
 
 
-def open_records(directory: RunDirectory, location: str | None) -> Records:
-    """For the daemon that holds the directory's lock."""
-    location = location or directory.default_store
+def open_records(directory: RunDirectory, location: str) -> Records:
+    """For the daemon that leads the run."""
     link = directory.store_link()
     records = _open(directory, location, directory.history_cache)
     if link is None:

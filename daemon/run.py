@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal
 
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError
 from traind.core.manifest import Manifest
 from traind.core.progress import Progress
 from traind.daemon.accounting import Goodput, Throughput
+from traind.daemon.cluster.roster import Member, Roster
+from traind.daemon.departure import Departure
 from traind.daemon.journal import Failure, FailureKind, Outcome, now
+from traind.daemon.node import Node
 from traind.daemon.records import Records
 from traind.daemon.tensorboard import TensorBoard
 
@@ -24,8 +27,18 @@ State = Literal[Phase, "draining", Outcome]
 class Run:
     """Signals and commands write wishes here, the supervisor acts on them, and the API reads."""
 
-    def __init__(self, config: Config, records: Records, accept_changes: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        records: Records,
+        accept_changes: bool,
+        node: Node,
+        departure: Departure,
+    ) -> None:
         self.config, self.records, self.accept_changes = config, records, accept_changes
+        place, cluster = node.place, config.settings.cluster
+        own = Member(place.name, place.order, cluster.ranks_per_node, node.ask)
+        self.roster = Roster(own, place.fewest_nodes, place.most_nodes, cluster.join_seconds)
         if config.settings.tensorboard:
             records.tensorboard = TensorBoard(records.directory.path / "tensorboard")
         newest = records.catalog.newest
@@ -43,9 +56,12 @@ class Run:
         self.on_commit: Callable[[Manifest], None] = lambda _: None
 
         self.leaving: Literal["stop", "preempt"] | None = None
-        self.preempted_at: float | None = None
+        self.departure = departure
         self.fatal: TraindError | None = None
         self._changed = asyncio.Event()
+        departure.on_notice = self._on_notice
+        if departure.since is not None:
+            self._on_notice(departure.cause)
 
     @property
     def state(self) -> State:
@@ -56,10 +72,25 @@ class Run:
         pause = self.records.journal.pause
         return pause is not None and pause.release
 
-    def preempt(self, cause: str) -> None:
-        if self.preempted_at is None and self.outcome is None:
-            log.info("%s: finishing the step, saving and exiting", cause)
-            self.preempted_at = time.monotonic()
+    @property
+    def first_notice(self) -> float | None:
+        """When the first of the nodes that train learnt that it has to go."""
+        times = [self.departure.since, *(member.leaving_since for member in self.roster.crew)]
+        return min((since for since in times if since is not None), default=None)
+
+    def lose_soon(self, member: Member, cause: str) -> None:
+        if member is self.roster.own:
+            self.departure.announce(cause)
+        elif member.leaving_since is None:
+            log.info("node %s is leaving: %s", member.name, cause)
+            member.leaving_since = time.monotonic()
+            if member not in self.roster.crew:
+                member.dismiss()
+            self.wake()
+
+    def _on_notice(self, cause: str) -> None:
+        if self.outcome is None:
+            log.info("%s: finishing the step, saving and exiting", cause, extra={"is_local": True})
             self.leaving = self.leaving or "preempt"
             self.wake()
 
@@ -92,6 +123,12 @@ class Run:
                 await self._changed.wait()
         except TimeoutError:
             return
+
+    async def unless_leaving(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self.wake())
+        await self.until(lambda: task.done() or self.leaving)
+        task.cancel()
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

@@ -57,6 +57,9 @@ class Slots:
         self._whole[staged.slot] = staged
         self._granted = None
 
+    def clear(self) -> None:
+        self._whole, self.usable = {}, 1
+
     def drop_after(self, step: int) -> None:
         self._whole = {slot: s for slot, s in self._whole.items() if s.progress.step <= step}
 

@@ -1,7 +1,6 @@
 """What a run looks like from outside, whether or not a daemon is running it."""
 
 import math
-import socket
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PlainSerializer
@@ -52,6 +51,12 @@ class Worker(BaseModel):
     pid: int
 
 
+class NodeRecord(BaseModel):
+    name: str
+    leads: bool
+    trains: bool
+
+
 class Rates(BaseModel):
     steps_per_second: float
     samples_per_second: float
@@ -97,6 +102,7 @@ class Status(BaseModel):
     restarts: int = Field(description="Restarts of the ranks by this daemon.")
     skipped_batches: int
     workers: list[Worker] = []
+    nodes: list[NodeRecord] = []
     throughput: Rates | None = None
     eta_seconds: float | None = None
     goodput: TimeSpent
@@ -106,9 +112,14 @@ class Status(BaseModel):
 def live_status(run: Run) -> Status:
     totals = run.goodput.totals()
     status = _status(run.records, run.state, run.progress, run.restarts, totals, run.last_error)
-    host = socket.gethostname()
+    roster = run.roster
+    hosts = [member.name for member in roster.crew for _ in range(member.ranks)]
     status.workers = [
-        Worker(rank=rank, host=host, pid=pid) for rank, pid in sorted(run.workers.items())
+        Worker(rank=rank, host=hosts[rank], pid=pid) for rank, pid in sorted(run.workers.items())
+    ]
+    status.nodes = [
+        NodeRecord(name=m.name, leads=m is roster.own, trains=bool(run.workers) and m in roster.crew)
+        for m in roster.members
     ]
     if run.state == "running" and (rates := run.throughput.rates()):
         status.throughput = Rates(steps_per_second=rates[0], samples_per_second=rates[1])

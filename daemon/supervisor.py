@@ -1,7 +1,6 @@
 """The daemon's main line: keep ranks training until the run ends, then end it with a checkpoint."""
 
 import asyncio
-import contextlib
 import logging
 import time
 
@@ -16,59 +15,52 @@ from traind.core.errors import (
     UsageError,
 )
 from traind.core.manifest import Reason, verify
-from traind.core.messages import Diverged, FromCheckpoint, Launch
+from traind.core.messages import Diverged, FromCheckpoint, Plan
 from traind.daemon.attempt import Attempt, Broke
-from traind.daemon.checkpointer import PoisonedError, SaveError
-from traind.daemon.journal import End, Failure, FailureKind, FencedError, Outcome, Rollback, now
-from traind.daemon.link import ChildDied
-from traind.daemon.node import Node
+from traind.daemon.journal import End, Failure, FailureKind, FencedError, Outcome, OvertakenError, Rollback, now
+from traind.daemon.leader import Leader
+from traind.daemon.staffing import Staffing
 from traind.daemon.policies import Restarts
 from traind.daemon.rollback import plan_rollback
 from traind.daemon.run import Run
 
 log = logging.getLogger("traind")
 
-_LAST_WRITE_RETRY_SECONDS = 15.0
 _LAST_ENTRY_SECONDS = 2.0
 _EXIT_CODES = {"finished": EXIT_OK, "stopped": EXIT_OK, "preempted": EXIT_PREEMPTED}
 
 
 class Supervisor:
-    def __init__(self, run: Run, node: Node) -> None:
-        self._run, self._node, self._records = run, node, run.records
+    def __init__(self, run: Run, leader: Leader) -> None:
+        self._run, self._leader, self._records = run, leader, run.records
         self._recovery = run.config.settings.recovery
         self._restarts = Restarts(self._recovery.max_restarts)
-        self._has_trained = self._has_rolled_back = False
-        self._cut: str | None = None
+        self._has_trained = self._has_rolled_back = self._has_finished = False
+        self._staffing = Staffing(run, leader)
 
     async def run(self) -> int:
-        """Returns the exit code."""
-        run = self._run
-        flushing = asyncio.create_task(self._node.keep_flushing())
+        """Returns the exit code. If the run then has no outcome, another daemon has had a say in
+        it, and this one may take it up again from the store."""
+        run, cut = self._run, None
+        flushing = asyncio.create_task(self._leader.keep_flushing())
         work = asyncio.create_task(self._train_and_save())
-        while not work.done() and not self._cut:
+        while not work.done() and not (cut := run.departure.cut(time.monotonic())):
             await asyncio.wait([work], timeout=0.05)
-            grace = self._recovery.grace_seconds
-            if grace and run.preempted_at and time.monotonic() > run.preempted_at + grace:
-                self.cut_short("recovery.grace_seconds ran out")
         flushing.cancel()
         if work.done():
             outcome, code = work.result()
         else:
             work.cancel()
             await asyncio.wait([work])
-            log.error("%s: exiting before the last checkpoint is written", self._cut)
+            log.error("%s: exiting before the last checkpoint is written", cut)
             outcome, code = "preempted", EXIT_PREEMPTED
-        await self._node.forker.close()
-        await self._record_end(outcome)
+        if outcome:
+            await self._record_end(outcome)
         run.outcome = outcome
         run.wake()
         return code
 
-    def cut_short(self, cause: str) -> None:
-        self._cut = cause
-
-    async def _train_and_save(self) -> tuple[Outcome, int]:
+    async def _train_and_save(self) -> tuple[Outcome | None, int]:
         run, error = self._run, None
         try:
             if await self._is_finished_already():
@@ -79,77 +71,57 @@ class Supervisor:
             await self._train()
         except TraindError as raised:
             error = raised
-        snapshot = self._node.slots.newest
+        if isinstance(error, OvertakenError) or (run.fatal and run.roster.most > 1):
+            log.warning("%s", run.fatal, extra={"is_local": True})
+            return None, EXIT_PREEMPTED
         outcome: Outcome = "stopped" if run.leaving == "stop" else "preempted"
-        if error or (snapshot and snapshot.progress.finished):
+        if error or self._has_finished:
             outcome = "failed" if error else "finished"
 
         run.goodput.switch("blocked")
         run.leaving = run.leaving or "stop"
         reasons: dict[Outcome, Reason] = {"finished": "final", "failed": "failure"}
-        unsaved = None if run.fatal else await self._save_last(reasons.get(outcome, run.leaving))
+        unsaved = None if run.fatal else await self._leader.save_last(reasons.get(outcome, run.leaving))
         if unsaved and outcome != "preempted":
-            outcome = "preempted" if run.preempted_at and not error else "failed"
+            may_pass = run.first_notice is not None or run.roster.lost
+            outcome = "preempted" if may_pass and not error else "failed"
         self._say_how_it_ended(outcome, error, unsaved)
         return outcome, _EXIT_CODES.get(outcome, error.exit_code if error else EXIT_FAILED)
 
     async def _train(self) -> None:
         """Start ranks, again and again, until they finish or the run is to leave."""
-        run, node = self._run, self._node
-        while await self._wait_for_work():
-            launch = self._plan_launch()
-            attempt = Attempt(run, node, launch)
+        run, leader = self._run, self._leader
+        while await self._staffing.wait_for_work():
+            plan = self._plan()
+            attempt = Attempt(run, leader, plan)
             ending = await attempt.run()
             if run.fatal:
                 raise run.fatal
             if isinstance(ending, Diverged):
                 await self._roll_back(ending)
-            elif node.slots.newest and node.slots.newest.progress.finished:
+            elif await self._finishes():
                 return
             elif isinstance(ending, Broke):
-                await self._recover(ending, launch, attempt.was_ready)
+                await self._recover(ending, plan, attempt.was_ready)
             self._has_trained |= attempt.was_ready
 
-    async def _wait_for_work(self) -> bool:
-        """Sit out a pause that freed the device, and the import of torch. False means: leave."""
-        run, node = self._run, self._node
-        while run.is_released and not run.leaving:
-            if run.fatal:
-                raise run.fatal
-            run.phase = "paused"
-            run.goodput.switch("paused")
-            retry_at = node.checkpointer.retry_at
-            is_retry_due = (
-                retry_at and time.monotonic() > retry_at and not node.checkpointer.is_busy
-            )
-            if node.orders.open or is_retry_due:
-                node.save_from_memory("pause")
-            run.wake()
-            await run.changed(1.0)
-        if run.phase != "recovering":
-            run.phase = "starting"
-            run.goodput.switch("starting")
-        await self._unless_leaving(asyncio.create_task(self._warm_up()))
-        return not run.leaving
+    async def _finishes(self) -> bool:
+        """A last snapshot that is lost with a node before it is written has to be made again."""
+        staged = self._leader.slots.newest
+        if staged and staged.progress.finished:
+            await self._leader.checkpointer.settle()
+            saved = self._records.catalog.newest
+            is_saved = saved is not None and saved.progress.mark == staged.progress.mark
+            self._has_finished = is_saved or not self._run.roster.lost
+        return self._has_finished
 
-    async def _warm_up(self) -> None:
-        with contextlib.suppress(ChildDied):  # the attempt will meet this too, and report it
-            if not self._run.leaving:
-                await self._node.forker.warm()
-
-    async def _unless_leaving(self, task: asyncio.Task[None]) -> None:
-        task.add_done_callback(lambda _: self._run.wake())
-        await self._run.until(lambda: task.done() or self._run.leaving)
-        task.cancel()
-
-    def _plan_launch(self) -> Launch:
+    def _plan(self) -> Plan:
         run, records = self._run, self._records
-        resume = self._node.resume_point()
+        resume = self._leader.resume_point()
         if resume is None:
             self._refuse_to_start_over()
-        return Launch(
+        return Plan(
             run_id=records.run_id,
-            config=run.config,
             # A rollback's base may be from before a change that was accepted since.
             accept_changes=run.accept_changes or self._has_rolled_back,
             resume=resume,
@@ -157,12 +129,16 @@ class Supervisor:
             detours=tuple(rollback.detour for rollback in records.journal.rollbacks),
         )
 
-    async def _recover(self, broke: Broke, launch: Launch, was_ready: bool) -> None:
+    async def _recover(self, broke: Broke, plan: Plan, was_ready: bool) -> None:
         run = self._run
         run.phase = "recovering" if self._has_trained or was_ready else "starting"
         run.goodput.activity = "recovering"
-        if broke.kind == "damage" and isinstance(launch.resume, FromCheckpoint):
-            self._note_damage(launch.resume.id, broke.message)
+        if lost := run.roster.lost:  # no fault of the ranks', so it uses up no restart
+            run.note_failure("node", f"node {lost.name} was lost: {lost.lost}")
+            run.restarts += 1
+            return
+        if broke.kind == "damage" and isinstance(plan.resume, FromCheckpoint):
+            self._note_damage(plan.resume.id, broke.message)
             return
         # What built once and fails now is no mistake in the config, but a fault that may pass.
         if broke.kind == "usage" and (was_ready or not self._has_trained):
@@ -177,7 +153,7 @@ class Supervisor:
             raise TraindError(f"{broke.message} ({count} restarts made no progress)")
         run.restarts += 1
         log.info("restarting the ranks" + (f" in {delay:g} s" if delay else ""))
-        await self._unless_leaving(asyncio.create_task(asyncio.sleep(delay)))
+        await run.unless_leaving(asyncio.sleep(delay))
 
     async def _roll_back(self, diverged: Diverged) -> None:
         run, records, failed = self._run, self._records, diverged.progress
@@ -192,7 +168,7 @@ class Supervisor:
             )
         run.phase = "recovering"
         run.goodput.switch("recovering")
-        await self._node.checkpointer.settle()
+        await self._leader.checkpointer.settle()
         checkpoints = records.catalog.checkpoints
         bases = [entry for entry in checkpoints if entry.progress.step <= detour.step]
         while bases and not await self._is_intact(bases[-1]):
@@ -206,8 +182,8 @@ class Supervisor:
         records.record(Rollback(failed_step=failed.step, detour=detour, abandoned=abandoned))
         await records.in_thread(lambda: records.catalog.abandon(abandoned))
         self._has_rolled_back = True
-        self._node.slots.drop_after(detour.step)
-        self._node.flush_soon()
+        self._leader.slots.drop_after(detour.step)
+        self._leader.flush_soon()
         self._restarts = Restarts(self._recovery.max_restarts)
         run.furthest_step = detour.step
         run.note_failure("divergence", f"{cause}: rolling back to step {detour.step}")
@@ -257,22 +233,6 @@ class Supervisor:
         run.last_error = Failure(kind=kind, message=str(error), step=run.progress.step, time=now())
         return error
 
-    async def _save_last(self, reason: Reason) -> TraindError | None:
-        """Returns why it could not be done."""
-        give_up_at = (
-            time.monotonic() + (self._recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2
-        )
-        while True:
-            await self._node.checkpointer.settle()
-            try:
-                if saving := self._node.save_from_memory(reason):
-                    await saving
-                return None
-            except (SaveError, FencedError) as error:
-                if isinstance(error, PoisonedError | FencedError) or time.monotonic() > give_up_at:
-                    return error
-                await asyncio.sleep(0.5)
-
     def _say_how_it_ended(
         self, outcome: Outcome, error: TraindError | None, unsaved: TraindError | None
     ) -> None:
@@ -291,7 +251,8 @@ class Supervisor:
             if self._run.progress.bad_streak:
                 log.warning("the run ended on batches whose loss or gradient was not finite")
         else:
-            log.info("%s: %s. Run the same command to resume", outcome, saved)
+            local = {"is_local": outcome == "preempted"}
+            log.info("%s: %s. Run the same command to resume", outcome, saved, extra=local)
 
     async def _record_end(self, outcome: Outcome) -> None:
         run, records = self._run, self._records

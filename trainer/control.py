@@ -146,7 +146,7 @@ class Control:
         while self._channel.poll():
             news.append(self._channel.receive())
         while self._signals:
-            news.append(Signalled(self._signals.pop().name))
+            news.append(Signalled(self._signals.pop().name, self._job.group.rank))
         wait_until = self._wanted and self._wanted.wait_until
         if wait_until and self._slot is None and time.monotonic() >= wait_until:
             news.append(_OutOfPatience())
@@ -166,9 +166,10 @@ class Control:
                 self._paused |= action == "pause"
                 self._leaving |= action == "exit"
                 self._want(reason).orders.append(id)
-            case Signalled() if not self._leaving:
+            case Signalled():
+                if not self._leaving:
+                    self._want("preempt")
                 self._leaving = True
-                self._want("preempt")
                 self.report(item)
             case _OutOfPatience() if (
                 self._wanted and self._wanted.wait_until and self._slot is None

@@ -2,13 +2,14 @@
 
 import os
 import pickle
-import socket
 from datetime import timedelta
 from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+
+from traind.core.messages import Launch
 
 T = TypeVar("T")
 
@@ -51,6 +52,10 @@ class Group:
             dist.all_gather_object(gathered, value, group=self._control)
         return gathered
 
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """For a tensor on the CPU."""
+        dist.broadcast(tensor, src=source, group=self._control)
+
     def broadcast_buffers(self, module: torch.nn.Module) -> None:
         """Give every rank the buffers of rank 0, which are the live ones under DDP."""
         if self.size > 1:
@@ -61,20 +66,28 @@ class Group:
                     buffer.detach().copy_(packed)
 
 
-def join_group(listener: socket.socket, device: torch.device, longest_deadline: float) -> Group:
-    """Set up torch's default group from the agent's variables, and a second one for control."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # The daemon has to notice a hang first, since it can collect the stacks.
-    timeout = timedelta(seconds=longest_deadline + min(30, 2 * longest_deadline))
-    store = dist.TCPStore(
-        os.environ["MASTER_ADDR"],
-        int(os.environ["MASTER_PORT"]),
-        size,
-        is_master=rank == 0,
-        timeout=timeout,
+def meet(launch: Launch, port: int, listener: int | None) -> dist.Store:
+    """Connect to one of torch's stores on the first node. Whoever has the listener serves it."""
+    return dist.TCPStore(
+        launch.meeting.address,
+        port,
+        is_master=listener is not None,
+        timeout=_timeout(launch),
         wait_for_workers=False,
-        master_listen_fd=listener.detach() if rank == 0 else None,
+        master_listen_fd=listener,
     )
+
+
+def _timeout(launch: Launch) -> timedelta:
+    """The daemon has to notice a hang first, since it can collect the stacks."""
+    deadline = max(launch.config.settings.recovery.deadlines.values())
+    return timedelta(seconds=deadline + min(30, 2 * deadline))
+
+
+def join_group(launch: Launch, listener: int | None, device: torch.device) -> Group:
+    """Set up torch's default group from the agent's variables, and a second one for control."""
+    rank, size, timeout = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _timeout(launch)
+    store = meet(launch, launch.meeting.ranks_port, listener if rank == 0 else None)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     return Group(dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None)

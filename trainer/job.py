@@ -8,7 +8,7 @@ import torch
 
 from traind.core.config.loading import Config
 from traind.core.config.schema import Settings
-from traind.core.manifest import Origin
+from traind.core.manifest import STREAM_READERS, Origin
 from traind.core.progress import Progress
 from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.data.feeds import Data
@@ -25,7 +25,6 @@ from traind.trainer.platform import describe_platform
 from traind.trainer.snapshot.registry import Registry
 from traind.trainer.task import Task
 
-STREAM_READERS = "the ranks and workers that read the stream"
 
 
 @dataclass

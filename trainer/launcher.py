@@ -4,7 +4,6 @@ Whether to start them again is for the daemon to decide, which knows about progr
 """
 
 import os
-import socket
 from typing import Any
 
 import torch.distributed as dist
@@ -25,19 +24,21 @@ from torch.distributed.elastic.rendezvous import (
 from traind.core import process
 from traind.core.channel import Channel
 from traind.core.messages import Launch, RankExited, RankFiles
+from traind.trainer.group import meet
 from traind.trainer.rank import run_rank
 
-_LOOPBACK = "127.0.0.1"
 _MONITOR_SECONDS = 0.05
 
 
 def launch_ranks(launch: Launch, descriptors: list[int]) -> None:
     process.set_name("traind-launcher")
     channel = Channel(descriptors[0])
-    files = RankFiles.unpack(descriptors[1:])
-    # Left to itself, torch would listen on every interface.
-    listener = socket.create_server((_LOOPBACK, 0))
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    meeting = launch.meeting
+    listeners = descriptors[1:3] if meeting.node == 0 else []
+    files = RankFiles.unpack(descriptors[1 + len(listeners) :])
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        chosen = launch.interface and os.environ.get(variable, launch.interface)
+        os.environ[variable] = chosen or "lo"
     # The agent's default list has SIGHUP, and a handler for that would undo `nohup`.
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM"
     launcher = os.getpid()
@@ -49,13 +50,13 @@ def launch_ranks(launch: Launch, descriptors: list[int]) -> None:
         for other in files:
             if other is not own:
                 os.close(other.channel)
-        run_rank(launch, own, files, listener)
+        run_rank(launch, own, files, listeners[1] if listeners else None)
 
     spec = WorkerSpec(
         role="rank",
         local_world_size=len(files),
         entrypoint=become_rank,
-        rdzv_handler=_OneNode(launch.run_id, listener.getsockname()[1]),
+        rdzv_handler=_Rendezvous(launch, listeners[0] if listeners else None),
         max_restarts=0,
         monitor_interval=_MONITOR_SECONDS,
     )
@@ -77,22 +78,25 @@ class _Agent(LocalElasticAgent):
         return RunResult(state=WorkerState.HEALTHY)
 
 
-class _OneNode(RendezvousHandler):
-    """A rendezvous with nobody to wait for, so it needs no port."""
+class _Rendezvous(RendezvousHandler):
+    """The leader has chosen the nodes, so it is a fixed one, and lasts for one attempt."""
 
-    def __init__(self, run_id: str, port: int) -> None:
-        self._run_id = run_id
-        self._port = port
+    def __init__(self, launch: Launch, listener: int | None) -> None:
+        self._launch, self._listener = launch, listener
 
     def next_rendezvous(self) -> RendezvousInfo:
+        meeting = self._launch.meeting
         store: Any = dist.HashStore()
-        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(_LOOPBACK, self._port))
+        if meeting.nodes > 1:
+            store = meet(self._launch, meeting.launchers_port, self._listener)
+        ranks_store = RendezvousStoreInfo(meeting.address, meeting.ranks_port)
+        return RendezvousInfo(store, meeting.node, meeting.nodes, ranks_store)
 
     def get_backend(self) -> str:
-        return "one-node"
+        return "traind"
 
     def get_run_id(self) -> str:
-        return self._run_id
+        return self._launch.plan.run_id
 
     def is_closed(self) -> bool:
         return False

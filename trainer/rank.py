@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -28,7 +27,7 @@ from traind.trainer.tracebacks import summary, user_traceback
 
 
 def run_rank(
-    launch: Launch, files: RankFiles, node_files: list[RankFiles], listener: socket.socket
+    launch: Launch, files: RankFiles, node_files: list[RankFiles], listener: int | None
 ) -> NoReturn:
     process.set_name(f"traind-rank-{os.environ['RANK']}")
     channel = Channel(files.channel)
@@ -61,20 +60,20 @@ def _train(
     launch: Launch,
     files: RankFiles,
     node_files: list[RankFiles],
-    listener: socket.socket,
+    listener: int | None,
     channel: Channel,
     signals: list[signal.Signals],
 ) -> None:
-    config = launch.config
+    config, plan = launch.config, launch.plan
     device = set_up_process(config, int(os.environ["LOCAL_RANK"]))
-    group = join_group(listener, device, max(config.settings.recovery.deadlines.values()))
-    saved = open_saved(launch.resume, node_files)
-    job, notes = start_job(config, group, device, saved, launch.accept_changes)
-    control = Control(channel, job, Stager(job, files.buffers), signals, launch.paused)
+    group = join_group(launch, listener, device)
+    saved = open_saved(launch, node_files, group)
+    job, notes = start_job(config, group, device, saved, plan.accept_changes)
+    control = Control(channel, job, Stager(job, files.buffers), signals, plan.paused)
     group.exchange(None)
     control.report(Ready(job.progress, notes))
     try:
-        train(job, control, launch.detours)
+        train(job, control, plan.detours)
     except Exit:
         job.data.train.close()
 

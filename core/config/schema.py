@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from traind.core.config.cluster import ClusterConfig
 from traind.core.config.features import (
     BatchNormConfig,
     BestConfig,
@@ -162,14 +163,6 @@ class RecoveryConfig(Section):
         }
 
 
-class ClusterConfig(Section):
-    # Each rank's descriptors go to the launcher in one message, which Linux limits to 253.
-    ranks_per_node: Annotated[PositiveCount, Field(le=50)] = 1
-    """Training processes."""
-    strategy: Literal["ddp"] = "ddp"
-    """How they share the work."""
-
-
 class ApiConfig(Section):
     host: Text = "127.0.0.1"
     """Where the API listens."""
@@ -229,7 +222,7 @@ class Settings(Section):
     notices: NoticesConfig = NoticesConfig()
     """Warnings of a shutdown, beside signals."""
     cluster: ClusterConfig = ClusterConfig()
-    """The ranks."""
+    """The nodes and their ranks."""
     api: ApiConfig = ApiConfig()
     """The REST API."""
 

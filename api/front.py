@@ -1,0 +1,93 @@
+"""Lets any node answer for the whole run: a follower hands requests on to the leader."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from traind.api.guard import MAX_BODY_BYTES
+from traind.api.problems import problem
+from traind.api.routes import create_app
+from traind.daemon.cluster.peer import Answerer, Emit, Peer
+from traind.daemon.cluster.protocol import HttpRequest
+from traind.daemon.commands import Commands
+from traind.daemon.daemon import Daemon
+from traind.daemon.link import ChildDied
+from traind.daemon.run import Run
+
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
+_MOST_UNREAD_PARTS = 1000
+
+
+class Front:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._app: ASGIApp | None = None
+
+    def lead(self, run: Run, commands: Commands) -> Answerer:
+        self._app = create_app(run, commands)
+        return self._answer_follower
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        daemon = self._daemon
+        if daemon.run and self._app:
+            await self._app(scope, receive, send)
+        elif daemon.leader and scope["path"] not in ("/healthz", "/readyz"):
+            await self._hand_on(daemon.leader, scope, receive, send)
+        else:
+            await self._own_answer(scope)(scope, receive, send)
+
+    def _own_answer(self, scope: Scope) -> Response:
+        daemon, pulse = self._daemon, self._daemon.pulse
+        health = {"run_id": pulse and pulse.address.run_id, "state": daemon.state}
+        takes_commands = daemon.leader and daemon.state != "draining"
+        if scope["path"] == "/healthz" or (scope["path"] == "/readyz" and takes_commands):
+            return JSONResponse(health)
+        if scope["path"] == "/v1/status" and pulse:
+            idle: dict[str, object] = {"workers": [], "throughput": None, "eta_seconds": None}
+            return JSONResponse(pulse.status | health | idle)
+        return problem(503, f"this node is {daemon.state}; try again", {"Retry-After": "2"})
+
+    async def _hand_on(self, leader: Peer, scope: Scope, receive: Receive, send: Send) -> None:
+        body = b""
+        async for chunk in Request(scope, receive).stream():
+            if len(body := body + chunk) > MAX_BODY_BYTES:
+                await problem(413, f"a body may have {MAX_BODY_BYTES} bytes")(scope, receive, send)
+                return
+        headers = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
+        request = HttpRequest({key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}, body)
+        parts: asyncio.Queue[object] = asyncio.Queue()
+
+        def on_part(part: object) -> None:
+            parts.put_nowait(part)
+            if parts.qsize() > _MOST_UNREAD_PARTS:  # the client has stopped reading a stream
+                asking.cancel()
+
+        asking = asyncio.create_task(leader.ask(request, on_part))
+        asking.add_done_callback(parts.put_nowait)
+        hung_up = asyncio.ensure_future(receive())
+        hung_up.add_done_callback(lambda _: asking.cancel())
+        has_begun = False
+        try:
+            while isinstance(part := await parts.get(), dict):
+                has_begun = True
+                await send(part)
+            if not asking.cancelled() and isinstance(asking.exception(), ChildDied):
+                if not has_begun:
+                    cause = f"{asking.exception()}; a command may or may not have been taken"
+                    await problem(503, cause, {"Retry-After": "2"})(scope, receive, send)
+        finally:
+            asking.cancel()
+            hung_up.cancel()
+
+    async def _answer_follower(self, request: object, emit: Emit) -> None:
+        assert isinstance(request, HttpRequest)
+        assert self._app is not None
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": request.body})
+
+        async def send(message: Message) -> None:
+            emit(dict(message))
+
+        await self._app(dict(request.scope), unread.get, send)

@@ -1,0 +1,106 @@
+"""Finds the leader, or makes this node the leader."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import time
+from dataclasses import dataclass
+
+from traind.core.errors import TraindError, UsageError
+from traind.core.rundir import TOKEN_VARIABLE
+from traind.core.store import Store
+from traind.daemon.cluster import wire
+from traind.daemon.cluster.lease import Lease, Term, Vigil, newest_term
+from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT
+from traind.daemon.cluster.place import Place, listen
+
+log = logging.getLogger("traind")
+
+
+@dataclass(frozen=True)
+class Lead:
+    lease: Lease
+    listener: socket.socket
+
+
+@dataclass(frozen=True)
+class Follow:
+    wire: wire.Wire
+    leader: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The run has ended while this node was cut off from it."""
+
+    code: int
+
+
+class Election:
+    def __init__(self, store: Store, place: Place, token: str, timeout: float) -> None:
+        self._store, self._place, self._token, self._timeout = store, place, token, timeout
+        self._has_read = False
+        self._took_part = False
+        self._said = ""
+
+    async def hold(self) -> Lead | Follow | Ended:
+        vigil = Vigil(self._timeout)
+        while True:
+            try:
+                if result := await self._try(vigil):
+                    self._said = ""
+                    return result
+            except OSError as error:
+                cause = f"cannot use the store {self._store.location()}: {error}"
+                if not self._has_read:
+                    raise TraindError(cause) from None
+                self._say(cause)
+            await asyncio.sleep(self._timeout / BEATS_IN_A_TIMEOUT / 2)
+
+    async def _try(self, vigil: Vigil) -> Lead | Follow | Ended | None:
+        number, term = await asyncio.to_thread(newest_term, self._store)
+        refused = False
+        if term and term.outcome not in (None, "preempted") and self._took_part:
+            log.info("the run has ended as %s, on node %s", term.outcome, term.node)
+            return Ended(term.code)
+        if term and not term.outcome:
+            self._has_read = True
+            try:
+                async with asyncio.timeout(self._timeout / 4):
+                    link = await wire.connect(term.address, term.port, self._token, term.daemon)
+                self._took_part = True
+                return Follow(link, term.node)
+            except wire.WrongTokenError:
+                raise UsageError(
+                    f"the leader, {term.node}, has another token than this node. Give all nodes "
+                    f"the same {TOKEN_VARIABLE}, or a run_dir that they share."
+                ) from None
+            except (OSError, EOFError) as error:
+                refused = isinstance(error, ConnectionRefusedError)
+                self._say(f"the leader, {term.node}, does not answer at {term.address}")
+        if not vigil.is_vacant(number, term, refused, time.monotonic()):
+            return None
+        lead = await self._stand(number + 1)
+        self._has_read = True
+        return lead
+
+    async def _stand(self, number: int) -> Lead | None:
+        place, listener = self._place, listen(self._place.address)
+        port = listener.getsockname()[1]
+        term = Term(daemon=secrets.token_hex(8), node=place.name, address=place.address, port=port)
+        lease, is_taken = Lease(self._store, number, term), False
+        try:
+            is_taken = await asyncio.to_thread(lease.take)
+        finally:
+            if not is_taken:
+                listener.close()
+        if not is_taken:
+            return None
+        self._took_part = True
+        return Lead(lease, listener)
+
+    def _say(self, text: str) -> None:
+        if text != self._said:
+            log.warning("%s", text)
+        self._said = text

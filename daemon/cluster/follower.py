@@ -1,0 +1,93 @@
+"""A node that does not lead: it runs ranks and writes their shards when the leader asks."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from traind import __version__
+from traind.core.errors import EXIT_PREEMPTED, UsageError
+from traind.daemon.cluster import protocol as p
+from traind.daemon.cluster.peer import Emit, Peer
+from traind.daemon.cluster.wire import Wire
+from traind.daemon.departure import Departure
+from traind.daemon.link import ChildDied
+from traind.daemon.node import Node
+from traind.daemon.slots import available_memory
+
+log = logging.getLogger("traind")
+
+_TICK_SECONDS = 0.05
+
+
+class Follower:
+    def __init__(
+        self,
+        wire: Wire,
+        leader: str,
+        node: Node,
+        departure: Departure,
+        on_pulse: Callable[[p.Pulse], None],
+    ) -> None:
+        self._node, self._departure, self._on_pulse = node, departure, on_pulse
+        self.leader = Peer(wire, leader, self._answer, self._hear)
+        self._is_warm = False
+        self._exit_code: int | None = None
+
+    async def follow(self) -> int | None:
+        """Returns the exit code, or `None` if the leader is gone and another is needed."""
+        node, leader = self._node, self.leader
+        node.on_message = lambda rank, message: leader.tell(p.FromRank(rank, message))
+        self._departure.on_notice = self._on_notice
+        timeout = node.config.settings.cluster.node_timeout_seconds
+        serving = asyncio.create_task(leader.serve(timeout, self._presence))
+        joining = asyncio.create_task(self._join())
+        try:
+            while self._exit_code is None and not serving.done():
+                await asyncio.wait([serving], timeout=_TICK_SECONDS)
+                if joining.done():
+                    joining.result()
+                if cause := self._departure.cut(time.monotonic()):
+                    log.error("%s: exiting before the last checkpoint is written", cause)
+                    return EXIT_PREEMPTED
+            if self._exit_code is None:
+                log.warning("the leader, %s, is gone: %s", leader.name, serving.result())
+            return self._exit_code
+        finally:
+            serving.cancel()
+            joining.cancel()
+            await node.stand_down()
+
+    async def _join(self) -> None:
+        place, config = self._node.place, self._node.config
+        ranks, settings = config.settings.cluster.ranks_per_node, p.shared_settings(config)
+        try:
+            await self.leader.ask(p.Join(place.name, place.order, ranks, __version__, settings))
+        except ChildDied as error:
+            if self.leader.is_lost:
+                return
+            raise UsageError(str(error)) from None
+        with contextlib.suppress(ChildDied):  # starting the ranks will meet this too, and report it
+            await self._node.forker.warm()
+        self._is_warm = True
+        self.leader.tell(self._presence())
+
+    def _presence(self) -> p.Presence:
+        return p.Presence(self._is_warm, self._departure.since is not None, available_memory())
+
+    def _on_notice(self, cause: str) -> None:
+        log.info("%s: finishing the step, saving and exiting", cause)
+        self.leader.tell(self._presence())
+
+    async def _answer(self, request: object, _: Emit) -> object:
+        return await self._node.ask(request)
+
+    def _hear(self, message: object) -> None:
+        match message:
+            case p.Pulse():
+                self._on_pulse(message)
+            case p.LogLine(level, text):
+                log.log(level, "%s", text)
+            case p.Dismissal(_, code):
+                self._exit_code = code

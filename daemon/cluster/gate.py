@@ -1,0 +1,184 @@
+"""The leader's side of the cluster: it admits followers, and keeps the roster and the lease."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from traind import __version__
+from traind.core.errors import EXIT_PREEMPTED, UsageError
+from traind.core.rundir import Address
+from traind.daemon.cluster import protocol as p
+from traind.daemon.cluster import wire
+from traind.daemon.cluster.lease import Lease
+from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Emit, Peer
+from traind.daemon.cluster.roster import Member
+from traind.daemon.journal import FencedError, Outcome
+from traind.daemon.leader import Leader
+from traind.daemon.run import Run
+from traind.daemon.status import live_status
+
+log = logging.getLogger("traind")
+
+_HANDSHAKE_SECONDS = 5.0
+_RELEASE_SECONDS = 2.0
+
+
+class Gate:
+    def __init__(
+        self,
+        run: Run,
+        leader: Leader,
+        lease: Lease,
+        token: str,
+        address: Address,
+        serve_http: Answerer,
+        checkpoint: Callable[[str], None],
+    ) -> None:
+        self._run, self._leader, self._lease, self._token = run, leader, lease, token
+        self._address, self._serve_http, self._checkpoint = address, serve_http, checkpoint
+        self._timeout = run.config.settings.cluster.node_timeout_seconds
+        self._peers: dict[Peer, Member | None] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._relay = _LogRelay(self._tell_all)
+        self._renewals = ThreadPoolExecutor(1, thread_name_prefix="lease")
+
+    def open(self, listener: socket.socket) -> None:
+        log.addHandler(self._relay)
+        self._tasks.add(asyncio.create_task(self._accept(listener)))
+        self._tasks.add(asyncio.create_task(self._keep_lease()))
+
+    async def close(self, outcome: Outcome | None, code: int) -> None:
+        """With no outcome this daemon was deposed, and the followers look for its successor."""
+        log.removeHandler(self._relay)
+        await asyncio.sleep(0)  # the last lines of the log go first
+        if outcome:
+            with contextlib.suppress(OSError, FencedError):
+                await asyncio.wait_for(self._renew(outcome=outcome, code=code), _RELEASE_SECONDS)
+            last = p.Dismissal(outcome, code)
+            # The others go on without a leader that is preempted, unless they are leaving too.
+            await asyncio.gather(
+                *(
+                    peer.part_with(last)
+                    for peer, member in self._peers.items()
+                    if outcome != "preempted" or (member and member.leaving_since is not None)
+                )
+            )
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._keep(asyncio.create_task(self._admit(reader, writer)))
+
+        server = await asyncio.start_server(admit, sock=listener, backlog=4096)
+        with contextlib.closing(server):
+            await asyncio.Future()
+
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                link = await wire.accept(reader, writer, self._token, self._lease.term.daemon)
+            peer: Peer = Peer(
+                link,
+                writer.get_extra_info("peername")[0],
+                lambda request, emit: self._answer(peer, request, emit),
+                lambda message: self._hear(peer, message),
+            )
+            self._peers[peer] = None
+            try:
+                how = await peer.serve(self._timeout, self._pulse)
+            finally:
+                member = self._peers.pop(peer)
+            if member and not member.lost and not self._run.outcome:
+                log.warning("node %s is lost: %s", member.name, how)
+                self._run.roster.remove(member, how)
+                self._run.wake()
+
+    async def _answer(self, peer: Peer, request: object, emit: Emit) -> object:
+        if not isinstance(request, p.Join):
+            return await self._serve_http(request, emit)
+        ours = {"traind's version": __version__, **p.shared_settings(self._run.config)}
+        theirs = {"traind's version": request.version, **request.settings}
+        differences = "".join(
+            f"\n  {key}: {theirs.get(key, '(default)')} here, {ours.get(key, '(default)')} there"
+            for key in sorted(ours.keys() | theirs.keys())
+            if ours.get(key) != theirs.get(key)
+        )
+        if differences:
+            leader = self._run.roster.own.name
+            raise UsageError(f"this node differs from the leader, {leader}:{differences}")
+
+        def dismiss() -> None:
+            self._run.roster.remove(member, "it has left")
+            log.info("node %s has left", member.name)
+            last = p.Dismissal("preempted", EXIT_PREEMPTED)
+            self._keep(asyncio.create_task(peer.part_with(last)))
+
+        peer.name = request.name
+        self._peers[peer] = member = Member(
+            request.name, request.order, request.ranks, peer.ask, dismiss
+        )
+        self._run.roster.members.append(member)
+        log.info("node %s has joined", member.name)
+        return None
+
+    def _hear(self, peer: Peer, message: object) -> None:
+        member = self._peers.get(peer)
+        match message:
+            case p.FromRank(rank, said) if member and not member.lost:
+                self._leader.node.on_message(rank, said)
+            case p.Presence(is_warm, is_leaving, available_memory) if member:
+                member.available_memory = available_memory
+                if is_warm and member.warm_since is None:
+                    member.warm_since = time.monotonic()
+                if is_leaving:
+                    self._run.lose_soon(member, "it has had a notice")
+                self._run.wake()
+            case p.WantsCheckpoint(cause):
+                self._checkpoint(f"on node {peer.name}, {cause}")
+
+    def _pulse(self) -> p.Pulse:
+        status = live_status(self._run).model_dump()
+        return p.Pulse(self._address, self._run.records.is_stored, status)
+
+    def _tell_all(self, message: object) -> None:
+        for peer in self._peers:
+            peer.tell(message)
+
+    async def _keep_lease(self) -> None:
+        roster = self._run.roster
+        while not self._run.outcome:
+            try:
+                await self._renew(has_quorum=len(roster.members) >= roster.fewest)
+            except FencedError as error:
+                self._run.abort(error)
+                return
+            except OSError:
+                pass  # followers go by the connection, and the flushes report the store
+            await asyncio.sleep(self._timeout / BEATS_IN_A_TIMEOUT)
+
+    async def _renew(self, **changes: object) -> None:
+        await asyncio.wrap_future(self._renewals.submit(self._lease.renew, **changes))
+
+
+class _LogRelay(logging.Handler):
+    """Every node's log tells the story of the whole run. Ranks' output stays on their node."""
+
+    def __init__(self, tell: Emit) -> None:
+        super().__init__()
+        self._tell, self._loop = tell, asyncio.get_running_loop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "traind" and not getattr(record, "is_local", False):
+            self._loop.call_soon_threadsafe(
+                self._tell, p.LogLine(record.levelno, record.getMessage())
+            )

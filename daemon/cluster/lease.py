@@ -1,0 +1,97 @@
+"""Who leads. The store decides, so the run depends on no node, the first included.
+
+Terms are numbered, and each is created only if absent. Its holder keeps rewriting it; nodes time
+that on their own clocks, so clocks need not agree.
+"""
+
+import re
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from traind.core import documents
+from traind.core.errors import DamageError
+from traind.core.store import Store
+from traind.daemon.journal import FencedError, Outcome
+
+_FOLDER = "leader"
+_KEY = re.compile(rf"{_FOLDER}/(\d+)\.json")
+_REFUSED_SHARE = 0.25
+
+
+class Term(BaseModel):
+    daemon: str
+    node: str
+    address: str
+    port: int
+    beat: int = 0
+    has_quorum: bool = False
+    outcome: Outcome | None = None
+    """Set when the holder gives it up."""
+    code: int = 0
+
+
+def newest_term(store: Store) -> tuple[int, Term | None]:
+    """Its number, which is 0 if there is none, and the term if it can be read."""
+    number = max(_numbers(store), default=0)
+    try:
+        return number, documents.read(store, _key(number), Term) if number else None
+    except DamageError:
+        return number, None
+
+
+class Lease:
+    """A term that this daemon holds."""
+
+    def __init__(self, store: Store, number: int, term: Term) -> None:
+        self._store, self._number, self.term = store, number, term
+
+    def take(self) -> bool:
+        try:
+            self._store.create(_key(self._number), documents.encode(self.term))
+            self.check()  # a node that slept may have made a number again that was long removed
+        except (FileExistsError, FencedError):
+            return False
+        for number in _numbers(self._store):
+            if number < self._number - 1:
+                self._store.delete(_key(number))
+        return True
+
+    def renew(self, **changes: object) -> None:
+        self.check()
+        self.term = self.term.model_copy(update={"beat": self.term.beat + 1, **changes})
+        self._store.put(_key(self._number), documents.encode(self.term))
+
+    def check(self) -> None:
+        if max(_numbers(self._store), default=0) > self._number:
+            raise FencedError("another node has become the leader")
+
+
+@dataclass
+class Vigil:
+    """Says when to take over from a leader that cannot be joined."""
+
+    timeout: float
+    _seen: tuple[int, Term | None] | None = None
+    _changed_at: float = 0.0
+    _stranded_since: float = 0.0
+
+    def is_vacant(self, number: int, term: Term | None, refused: bool, now: float) -> bool:
+        """`refused` means that its machine answers, and has nothing on that port."""
+        if self._seen is None or self._seen[0] != number or (term and term.has_quorum):
+            self._stranded_since = now
+        if self._seen != (number, term):
+            self._seen, self._changed_at = (number, term), now
+        if number == 0 or (term and term.outcome):
+            return True
+        is_dead = now - self._changed_at >= self.timeout * (_REFUSED_SHARE if refused else 1)
+        # A leader that is cut off with too few nodes must not keep the others from training.
+        return is_dead or now - self._stranded_since >= self.timeout
+
+
+def _numbers(store: Store) -> list[int]:
+    return [int(match[1]) for match in map(_KEY.fullmatch, store.list(_FOLDER)) if match]
+
+
+def _key(number: int) -> str:
+    return f"{_FOLDER}/{number:010d}.json"

@@ -1,0 +1,110 @@
+"""Another daemon: tell it things, ask it things, and notice when it falls silent."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+
+from traind.core.errors import TraindError
+from traind.daemon.cluster.protocol import Call, Cancel, Part, Reply
+from traind.daemon.cluster.wire import Wire
+from traind.daemon.link import ChildDied
+
+log = logging.getLogger("traind")
+
+Emit = Callable[[object], None]
+Answerer = Callable[[object, Emit], Awaitable[object]]
+
+BEATS_IN_A_TIMEOUT = 10
+_HANG_UP_SECONDS = 2.0
+
+
+class Peer:
+    def __init__(self, wire: Wire, name: str, answer: Answerer, hear: Emit) -> None:
+        self.name = name
+        self._wire, self._answer, self._hear = wire, answer, hear
+        self._ids = itertools.count()
+        self._asked: dict[int, tuple[asyncio.Future[Reply], Emit]] = {}
+        self._answering: dict[int, asyncio.Task[None]] = {}
+        self.is_lost = False
+
+    async def serve(self, timeout: float, heartbeat: Callable[[], object]) -> str:
+        """Until the peer is lost. Returns how."""
+        beating = asyncio.create_task(self._beat(timeout / BEATS_IN_A_TIMEOUT, heartbeat))
+        try:
+            while True:
+                async with asyncio.timeout(timeout):
+                    message = await self._wire.receive()
+                self._dispatch(message)
+        except TimeoutError:
+            return f"it was silent for {timeout:g} s"
+        except (OSError, EOFError):
+            return "its connection closed"
+        finally:
+            self.is_lost = True
+            self._wire.close()
+            for task in (beating, *self._answering.values()):
+                task.cancel()
+            for identifier, (reply, _) in self._asked.items():
+                if not reply.done():
+                    reply.set_result(Reply(identifier, error=f"node {self.name} was lost"))
+
+    def tell(self, message: object) -> None:
+        self._wire.send(message)
+
+    async def ask(self, request: object, on_part: Emit = lambda _: None) -> object:
+        """Raises `ChildDied` if the peer is lost, or could not do it."""
+        if self.is_lost:
+            raise ChildDied(f"node {self.name} was lost")
+        identifier = next(self._ids)
+        answered: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._asked[identifier] = answered, on_part
+        self.tell(Call(identifier, request))
+        try:
+            reply = await answered
+        except asyncio.CancelledError:
+            self.tell(Cancel(identifier))
+            raise
+        finally:
+            del self._asked[identifier]
+        if reply.error is not None:
+            raise ChildDied(reply.error)
+        return reply.answer
+
+    async def part_with(self, last_message: object) -> None:
+        self.tell(last_message)
+        with contextlib.suppress(OSError):
+            await asyncio.wait_for(self._wire.hang_up(), _HANG_UP_SECONDS)
+
+    def _dispatch(self, message: object) -> None:
+        match message:
+            case Call(identifier, request):
+                task = asyncio.create_task(self._reply(identifier, request))
+                self._answering[identifier] = task
+                task.add_done_callback(lambda _: self._answering.pop(identifier))
+            case Cancel(identifier):
+                if identifier in self._answering:
+                    self._answering[identifier].cancel()
+            case Part(identifier, part):
+                if identifier in self._asked:
+                    self._asked[identifier][1](part)
+            case Reply(identifier):
+                if identifier in self._asked and not self._asked[identifier][0].done():
+                    self._asked[identifier][0].set_result(message)
+            case _:
+                self._hear(message)
+
+    async def _reply(self, identifier: int, request: object) -> None:
+        try:
+            answer = await self._answer(request, lambda part: self.tell(Part(identifier, part)))
+            self.tell(Reply(identifier, answer))
+        except Exception as error:
+            if not isinstance(error, ChildDied | TraindError):
+                log.exception("cannot answer node %s", self.name)
+            self.tell(Reply(identifier, error=str(error) or type(error).__name__))
+
+    async def _beat(self, seconds: float, heartbeat: Callable[[], object]) -> None:
+        while True:
+            self.tell(heartbeat())
+            await asyncio.sleep(seconds)

@@ -1,0 +1,147 @@
+"""Every message between daemons."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from traind.core.config.loading import Config
+from traind.core.config.reader import dotted
+from traind.core.config.references import leaves
+from traind.core.messages import Meeting, Plan
+from traind.core.rundir import Address
+from traind.daemon.journal import Outcome
+
+_KEYS_OF_A_NODE = (
+    "run_dir",
+    "api",
+    "notices",
+    "checkpoint.store",
+    "cluster.address",
+    "cluster.node_name",
+    "cluster.ranks_per_node",
+    "train.threads",
+)
+
+
+def shared_settings(config: Config) -> dict[str, str]:
+    """What all nodes must agree on, or their ranks would part ways."""
+    flat = {dotted(path): repr(leaf) for path, leaf in leaves(config.recorded()) if leaf != {}}
+    return {
+        key: text
+        for key, text in flat.items()
+        if not any(f"{key}.".startswith(f"{own}.") for own in _KEYS_OF_A_NODE)
+    }
+
+
+# A follower to its leader
+
+
+@dataclass(frozen=True)
+class Join:
+    """The leader refuses a node whose version or settings are not its own."""
+
+    name: str
+    order: int
+    ranks: int
+    version: str
+    settings: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Presence:
+    """A follower's heartbeat."""
+
+    is_warm: bool
+    is_leaving: bool
+    available_memory: int
+
+
+@dataclass(frozen=True)
+class FromRank:
+    rank: int
+    message: object
+
+
+@dataclass(frozen=True)
+class WantsCheckpoint:
+    cause: str
+
+
+@dataclass(frozen=True)
+class HttpRequest:
+    """One that the follower has authorised. The answer comes in parts, each an ASGI message."""
+
+    scope: dict[str, Any]
+    body: bytes
+
+
+# The leader to any node, its own included. `Write` is among these too.
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    plan: Plan
+    meeting: Meeting
+
+
+@dataclass(frozen=True)
+class CollectStacks:
+    pass
+
+
+@dataclass(frozen=True)
+class EndRanks:
+    """On its answer the ranks' last messages are in, and none can touch a buffer."""
+
+
+# The leader to a follower
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """The leader's heartbeat."""
+
+    address: Address
+    is_stored: bool
+    """Whether the store has the run yet."""
+    status: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LogLine:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """Exit now: the run has ended, or goes on without this node."""
+
+    outcome: Outcome
+    code: int
+
+
+# Around the others
+
+
+@dataclass(frozen=True)
+class Call:
+    id: int
+    request: object
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: int
+
+
+@dataclass(frozen=True)
+class Part:
+    id: int
+    part: object
+
+
+@dataclass(frozen=True)
+class Reply:
+    id: int
+    answer: object = None
+    error: str | None = None

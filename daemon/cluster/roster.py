@@ -1,0 +1,67 @@
+"""The nodes that the leader has, and which of them train. No I/O and no clock."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Member:
+    """A node for as long as it stays connected. One that comes back is another member."""
+
+    name: str
+    order: int
+    ranks: int
+    ask: Callable[[object], Awaitable[object]]
+    dismiss: Callable[[], None] = lambda: None
+    available_memory: int = 0
+    warm_since: float | None = None
+    leaving_since: float | None = None
+    lost: str | None = None
+    """How it was lost."""
+
+
+class Roster:
+    def __init__(self, own: Member, fewest: int, most: int, join_seconds: float) -> None:
+        self.own, self.fewest, self.most = own, fewest, most
+        self._join_seconds = join_seconds
+        self.members = [own]
+        self.crew: list[Member] = []
+        """Those that run the ranks, or last did and hold the snapshots. In the ranks' order."""
+
+    @property
+    def lost(self) -> Member | None:
+        return next((member for member in self.crew if member.lost), None)
+
+    @property
+    def leavers(self) -> list[Member]:
+        return [member for member in self.members if member.leaving_since is not None]
+
+    @property
+    def available(self) -> list[Member]:
+        return [m for m in self.members if m.warm_since is not None and m.leaving_since is None]
+
+    def remove(self, member: Member, how: str) -> None:
+        if member in self.members:
+            self.members.remove(member)
+            member.lost = how
+
+    def host_of(self, rank: int) -> Member:
+        return [member for member in self.crew for _ in range(member.ranks)][rank]
+
+    def choose(self, now: float, ranks: int | None = None) -> list[Member] | None:
+        """The crew to train with, or `None` to wait. `ranks`: the run can use only this many."""
+        own, available = self.own, self.available
+        ranked = sorted(available, key=lambda m: (m is not own, m not in self.crew, m.order))
+        chosen = ranked[: self.most]
+        while ranks and sum(member.ranks for member in chosen) > ranks:
+            chosen.pop()
+        count = sum(member.ranks for member in chosen)
+        if own not in chosen or len(chosen) < self.fewest or (ranks and count != ranks):
+            return None
+        last_arrival = max(member.warm_since or 0.0 for member in chosen)
+        if len(chosen) < self.most and not ranks and now < last_arrival + self._join_seconds:
+            is_whole = self.crew and all(member in available for member in self.crew)
+            return self.crew if is_whole else None
+        if set(chosen) == set(self.crew):
+            return self.crew
+        return sorted(chosen, key=lambda member: (member is not own, member.order, member.name))

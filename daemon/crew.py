@@ -1,0 +1,40 @@
+"""Asks the same of all nodes that train."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Awaitable, Iterable, Sequence
+
+from traind.core.messages import Meeting, Plan
+from traind.daemon.cluster.place import listen
+from traind.daemon.cluster.protocol import StartRanks
+from traind.daemon.cluster.roster import Member
+from traind.daemon.node import Node
+
+
+async def ask_all(crew: Sequence[Member], request: object) -> list[object]:
+    """Raises `ChildDied` if one cannot answer, but only when none is at work any more."""
+    return await _all(member.ask(request) for member in crew)
+
+
+async def start_ranks(crew: Sequence[Member], own: Node, plan: Plan) -> None:
+    """The first of the crew is this node. The others meet at two ports of its."""
+    address = own.place.address
+    firsts = [0, *itertools.accumulate(member.ranks for member in crew)]
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(listen(address)) for _ in range(2)]
+        agents, ranks = (listener.getsockname()[1] for listener in listeners)
+        first, *others = (
+            StartRanks(plan, Meeting(address, agents, ranks, index, len(crew), firsts[index]))
+            for index in range(len(crew))
+        )
+        asked = (member.ask(request) for member, request in zip(crew[1:], others, strict=True))
+        await _all([own.start_ranks(first, listeners), *asked])
+
+
+async def _all(work: Iterable[Awaitable[object]]) -> list[object]:
+    answers = await asyncio.gather(*work, return_exceptions=True)
+    for answer in answers:
+        if isinstance(answer, BaseException):
+            raise answer
+    return answers

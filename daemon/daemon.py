@@ -1,0 +1,155 @@
+"""A daemon's life. Alone it leads the run; among others it leads or follows, as elections go."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from traind.core.config.loading import Config
+from traind.core.errors import EXIT_PREEMPTED, TraindError
+from traind.core.rundir import Address, RunDirectory, StoreLink
+from traind.core.store import open_store
+from traind.daemon.cluster.election import Election, Ended, Follow, Lead
+from traind.daemon.cluster.follower import Follower
+from traind.daemon.cluster.gate import Gate
+from traind.daemon.cluster.peer import Answerer, Peer
+from traind.daemon.cluster.place import Place
+from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
+from traind.daemon.commands import Commands
+from traind.daemon.departure import Departure
+from traind.daemon.leader import Leader
+from traind.daemon.node import Node
+from traind.daemon.records import open_records
+from traind.daemon.run import Run
+from traind.daemon.supervisor import Supervisor
+
+log = logging.getLogger("traind")
+
+T = TypeVar("T")
+OnLead = Callable[[Run, Commands], Answerer]
+
+
+class Daemon:
+    def __init__(
+        self, config: Config, place: Place, directory: RunDirectory, url: str, accept_changes: bool
+    ) -> None:
+        self.config, self.directory = config, directory
+        self._place, self._url, self._accept_changes = place, url, accept_changes
+        self._store = config.store or directory.default_store
+        self._node = Node(config, place, self._store)
+        self._commands: Commands | None = None
+        self.token = _writing(directory.ensure_token)
+        self.departure = Departure(config.settings.recovery.grace_seconds)
+        self.run: Run | None = None
+        """While this node leads."""
+        self.leader: Peer | None = None
+        """While it follows."""
+        self.pulse: Pulse | None = None
+        """The last that it heard from a leader."""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the run exists, as it does not after a start that was refused."""
+        return bool(self.run.records.is_claimed if self.run else self.pulse and self.pulse.is_stored)
+
+    @property
+    def state(self) -> str:
+        if self.run:
+            return self.run.state
+        if self.departure.since is not None:
+            return "draining"
+        if self.pulse is None:
+            return "starting"
+        return str(self.pulse.status["state"]) if self.leader else "recovering"
+
+    def checkpoint(self, cause: str) -> None:
+        if self.leader:
+            self.leader.tell(WantsCheckpoint(cause))
+        elif self.run and self._commands and not (self.run.leaving or self.run.outcome):
+            log.info("%s: taking a checkpoint", cause)
+            self._commands.checkpoint()
+
+    async def live(self, on_lead: OnLead) -> int:
+        """Returns the exit code. `on_lead` gives what answers the followers' HTTP requests."""
+        timeout = self.config.settings.cluster.node_timeout_seconds
+        election = Election(open_store(self._store), self._place, self.token, timeout)
+        code = None
+        try:
+            while code is None:
+                match None if self._place.is_alone else await self._unless_leaving(election):
+                    case Ended(ended):
+                        code = ended
+                    case Follow() as follow:
+                        code = await self._follow(follow)
+                    case lead:
+                        code = await self._lead(lead, on_lead)
+        finally:
+            await self._node.forker.close()
+        return code
+
+    async def _unless_leaving(self, election: Election) -> Lead | Follow | Ended:
+        holding = asyncio.create_task(election.hold())
+        self.departure.on_notice = lambda _: None
+        while self.departure.since is None:
+            if (await asyncio.wait([holding], timeout=0.05))[0]:
+                return holding.result()
+        holding.cancel()
+        log.info("%s: exiting. Run the same command to resume", self.departure.cause)
+        return Ended(EXIT_PREEMPTED)
+
+    async def _lead(self, lead: Lead | None, on_lead: OnLead) -> int | None:
+        """Returns `None` if another daemon has had a say since, and this one must start anew."""
+        # In a thread, since the store may be slow; the API answers meanwhile.
+        records = await asyncio.to_thread(open_records, self.directory, self._store)
+        if lead:
+            log.info("node %s leads", self._place.name)
+            records.journal.outer_fence = lead.lease.check
+        run = Run(self.config, records, self._accept_changes, self._node, self.departure)
+        leader = Leader(run, self._node)
+        self.run, self._commands = run, Commands(run, leader.orders)
+        serve_http = on_lead(run, self._commands)
+        address = Address(self._url, os.getpid(), records.run_id)
+        _writing(lambda: self.directory.publish(address, leads=True))
+        gate = None
+        if lead:
+            gate = Gate(run, leader, lead.lease, self.token, address, serve_http, self.checkpoint)
+            gate.open(lead.listener)
+        try:
+            code = await Supervisor(run, leader).run()
+        finally:
+            await self._commands.close()
+        starts_anew = run.outcome is None
+        if gate:
+            await gate.close(run.outcome, code)
+        if starts_anew:
+            self.run = self._commands = None
+            await self._node.stand_down()
+        return None if starts_anew else code
+
+    async def _follow(self, follow: Follow) -> int | None:
+        log.info("node %s follows %s", self._place.name, follow.leader)
+        follower = Follower(follow.wire, follow.leader, self._node, self.departure, self._on_pulse)
+        self.leader = follower.leader
+        try:
+            return await follower.follow()
+        finally:
+            self.leader = None
+
+    def _on_pulse(self, pulse: Pulse) -> None:
+        before, self.pulse = self.pulse, pulse
+        if before is None or (before.address, before.is_stored) != (pulse.address, pulse.is_stored):
+            run_id = pulse.address.run_id
+            with contextlib.suppress(OSError):  # these are for clients, and training needs neither
+                is_shared = self.directory.address() == pulse.address
+                self.directory.publish(Address(self._url, os.getpid(), run_id), not is_shared)
+                if pulse.is_stored and not is_shared:
+                    self.directory.link_store(StoreLink(run_id, self._store))
+
+
+def _writing(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except OSError as error:
+        raise TraindError(f"cannot write to the run directory: {error}") from None

@@ -1,0 +1,144 @@
+"""What the leading daemon keeps from one attempt to the next: snapshots and open orders."""
+
+import asyncio
+import logging
+import time
+
+from traind.core.manifest import STREAM_READERS, Reason
+from traind.core.messages import SLOTS, FromCheckpoint, FromMemory, Staged
+from traind.daemon.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
+from traind.core.errors import TraindError
+from traind.daemon.cluster.roster import Member
+from traind.daemon.node import Node
+from traind.daemon.journal import FencedError
+from traind.daemon.orders import Answer, Orders
+from traind.daemon.policies import SnapshotClock
+from traind.daemon.run import Run
+from traind.daemon.slots import Slots, available_memory, fits_in_memory
+
+log = logging.getLogger("traind")
+
+_FLUSH_SECONDS = 60.0
+_LAST_WRITE_RETRY_SECONDS = 15.0
+
+
+class Leader:
+    def __init__(self, run: Run, node: Node) -> None:
+        self._run, self.node = run, node
+        settings = run.config.settings
+        self.slots = Slots()
+        self.orders = Orders()
+        self.clock = SnapshotClock(settings.checkpoint.interval_seconds, time.monotonic())
+        self.checkpointer = Checkpointer(run, self.slots)
+        self._slots_are_sized = False
+        self._flush_soon = asyncio.Event()
+
+    @property
+    def snapshot(self) -> Staged | None:
+        """The newest in memory, unless a node that had a share of it is lost."""
+        return None if self._run.roster.lost else self.slots.newest
+
+    def resume_point(self) -> FromMemory | FromCheckpoint | None:
+        snapshot, checkpoint = self.snapshot, self._run.records.catalog.newest
+        if snapshot and (checkpoint is None or snapshot.progress.step >= checkpoint.progress.step):
+            return FromMemory(snapshot.slot, snapshot.origin)
+        return FromCheckpoint(checkpoint.id) if checkpoint else None
+
+    def wanted_crew(self) -> list[Member] | None:
+        """A stream's position is that of each rank, so such a run keeps its number of ranks."""
+        roster, saved = self._run.roster, self.slots.newest or self._run.records.catalog.newest
+        ranks = saved.origin.facts.get(STREAM_READERS, [None])[0] if saved else None
+        can_be_had = ranks and roster.fewest <= ranks / roster.own.ranks <= roster.most
+        is_bound = can_be_had and not self._run.accept_changes
+        return roster.choose(time.monotonic(), ranks if is_bound else None)
+
+    def change_crew(self, crew: list[Member]) -> None:
+        """What the old one has in memory is given up. No write may be under way."""
+        self._run.roster.crew = crew
+        self.slots.clear()
+        self._slots_are_sized = False
+
+    def ask_for_due_snapshot(self) -> None:
+        now, retry_at = time.monotonic(), self.checkpointer.retry_at
+        if self.orders.open:
+            return
+        wants_checkpoint = self.clock.checkpoint_is_due(now) or (retry_at and now >= retry_at)
+        if wants_checkpoint and not self.checkpointer.is_busy:
+            self.orders.issue("snapshot", "time")
+        elif self.clock.snapshot_is_due(now):
+            self.orders.issue("snapshot")
+
+    def take_snapshot(self, staged: Staged) -> None:
+        """The ranks have staged it."""
+        self.slots.filled(staged)
+        self.clock.staged(time.monotonic(), staged.seconds, staged.reason)
+        saving = self.checkpointer.save(staged, staged.reason) if staged.reason else None
+        self.orders.answer(staged.orders, Answer(staged.progress.step, saving))
+        if staged.progress.step > 0 and not self._slots_are_sized:  # now the optimizer has state
+            self._size_slots(staged.bytes)
+
+    def save_from_memory(self, reason: Reason) -> Saving | None:
+        """With no ranks alive: save the newest snapshot, and answer the orders that wanted one."""
+        snapshot = self.snapshot if isinstance(self.resume_point(), FromMemory) else None
+        saving = self.checkpointer.save(snapshot, reason) if snapshot else None
+        saved = snapshot or self._run.records.catalog.newest
+        answered = [order.id for order in self.orders.open if order.action != "resume"]
+        self.orders.answer(answered, Answer(saved.progress.step if saved else 0, saving, not saved))
+        return saving
+
+    async def save_last(self, reason: Reason) -> TraindError | None:
+        """Save the newest snapshot, patiently. Returns why that could not be done."""
+        give_up_at = (
+            time.monotonic() + (self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2
+        )
+        while True:
+            await self.checkpointer.settle()
+            try:
+                if saving := self.save_from_memory(reason):
+                    await saving
+                return None
+            except (SaveError, FencedError) as error:
+                is_hopeless = isinstance(error, PoisonedError | FencedError) or self._run.roster.lost
+                if is_hopeless or time.monotonic() > give_up_at:
+                    return error
+                await asyncio.sleep(0.5)
+
+    def flush_soon(self) -> None:
+        self._flush_soon.set()
+
+    async def keep_flushing(self) -> None:
+        """Between checkpoints too, so that the history in memory stays small."""
+        run, records = self._run, self._run.records
+        while True:
+            try:
+                async with asyncio.timeout(_FLUSH_SECONDS):
+                    await self._flush_soon.wait()
+            except TimeoutError:
+                if not records.is_claimed:
+                    continue
+            self._flush_soon.clear()
+            try:
+                await records.flush()
+                # Only once an older one has loaded. Until then the user may yet mend them.
+                if run.phase in ("running", "paused"):
+                    await records.in_thread(records.catalog.set_damaged_aside)
+                run.clear_failure("storage")
+            except OSError as error:
+                run.note_failure("storage", f"cannot write to the store: {error}")
+            except FencedError as error:
+                run.abort(error)
+
+    def _size_slots(self, size: int) -> None:
+        self._slots_are_sized = True
+        roster = self._run.roster
+        roster.own.available_memory = available_memory()
+        for member in roster.crew:
+            share = size * member.ranks // sum(each.ranks for each in roster.crew)
+            if not fits_in_memory(share, member.available_memory):
+                log.warning(
+                    "using one snapshot buffer, not two: each takes %d MiB, and %d MiB are free on "
+                    "%s. A crash during a snapshot will go back to the last checkpoint",
+                    *(share >> 20, member.available_memory >> 20, member.name),
+                )
+                return
+        self.slots.usable = SLOTS
