@@ -13,7 +13,6 @@ from traind.daemon.cluster.peer import Answerer, Emit, Peer
 from traind.daemon.cluster.protocol import HttpRequest
 from traind.daemon.commands import Commands
 from traind.daemon.daemon import Daemon
-from traind.daemon.link import ChildDied
 from traind.daemon.run import Run
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
@@ -73,10 +72,9 @@ class Front:
             while isinstance(part := await parts.get(), dict):
                 has_begun = True
                 await send(part)
-            if not asking.cancelled() and isinstance(asking.exception(), ChildDied):
-                if not has_begun:
-                    cause = f"{asking.exception()}; a command may or may not have been taken"
-                    await problem(503, cause, {"Retry-After": "2"})(scope, receive, send)
+            if not asking.cancelled() and (error := asking.exception()) and not has_begun:
+                cause = f"{error}; a command may or may not have been taken"
+                await problem(503, cause, {"Retry-After": "2"})(scope, receive, send)
         finally:
             asking.cancel()
             hung_up.cancel()

@@ -60,6 +60,8 @@ class Stretch:
         # The run keeps its length, so that a schedule which depends on it is the real one.
         self._overrides = [
             *overrides,
+            "cluster.nodes=1",
+            "notices=null",
             f"run_dir={folder}",
             "checkpoint={every_steps: 1, keep_last: 1, max_wait_seconds: 1e9}",
             "api={port: 0}",

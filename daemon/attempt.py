@@ -8,13 +8,13 @@ from typing import Literal
 
 from traind.core import messages as m
 from traind.core import process
-from traind.core.progress import Progress
-from traind.daemon.journal import Pause
-from traind.daemon.link import ChildDied
-from traind.daemon.leader import Leader
-from traind.daemon.crew import ask_all, start_ranks
-from traind.daemon.cluster.protocol import CollectStacks, EndRanks
 from traind.core.manifest import Reason
+from traind.core.progress import Progress
+from traind.daemon.cluster.protocol import CollectStacks, EndRanks
+from traind.daemon.crew import ask_all, start_ranks
+from traind.daemon.journal import Pause
+from traind.daemon.leader import Leader
+from traind.daemon.link import ChildDied
 from traind.daemon.orders import Answer
 from traind.daemon.policies import Watchdog
 from traind.daemon.run import Run

@@ -52,7 +52,9 @@ class Daemon:
     @property
     def has_begun(self) -> bool:
         """Whether the run exists, as it does not after a start that was refused."""
-        return bool(self.run.records.is_claimed if self.run else self.pulse and self.pulse.is_stored)
+        return bool(
+            self.run.records.is_claimed if self.run else self.pulse and self.pulse.is_stored
+        )
 
     @property
     def state(self) -> str:

@@ -25,7 +25,9 @@ log = logging.getLogger("traind")
 FOLDER = "journal"
 _KEY = re.compile(rf"{FOLDER}/(\d+)\.json")
 
-FailureKind = Literal["config", "crash", "hang", "node", "checkpoint", "damage", "divergence", "storage"]
+FailureKind = Literal[
+    "config", "crash", "hang", "node", "checkpoint", "damage", "divergence", "storage"
+]
 Outcome = Literal["finished", "stopped", "preempted", "failed"]
 
 

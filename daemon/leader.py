@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 
+from traind.core.errors import TraindError
 from traind.core.manifest import STREAM_READERS, Reason
 from traind.core.messages import SLOTS, FromCheckpoint, FromMemory, Staged
 from traind.daemon.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
-from traind.core.errors import TraindError
 from traind.daemon.cluster.roster import Member
-from traind.daemon.node import Node
 from traind.daemon.journal import FencedError
+from traind.daemon.node import Node
 from traind.daemon.orders import Answer, Orders
 from traind.daemon.policies import SnapshotClock
 from traind.daemon.run import Run
@@ -89,7 +89,8 @@ class Leader:
     async def save_last(self, reason: Reason) -> TraindError | None:
         """Save the newest snapshot, patiently. Returns why that could not be done."""
         give_up_at = (
-            time.monotonic() + (self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2
+            time.monotonic()
+            + (self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2
         )
         while True:
             await self.checkpointer.settle()
@@ -98,7 +99,9 @@ class Leader:
                     await saving
                 return None
             except (SaveError, FencedError) as error:
-                is_hopeless = isinstance(error, PoisonedError | FencedError) or self._run.roster.lost
+                is_hopeless = (
+                    isinstance(error, PoisonedError | FencedError) or self._run.roster.lost
+                )
                 if is_hopeless or time.monotonic() > give_up_at:
                     return error
                 await asyncio.sleep(0.5)

@@ -42,7 +42,9 @@ class Ranks:
         for link, stacks, output, buffers in zip(
             self._links, self._stack_files.values(), self._outputs, self._buffers, strict=True
         ):
-            descriptors += RankFiles(link.child_descriptor, stacks, output.child_end, buffers).pack()
+            descriptors += RankFiles(
+                link.child_descriptor, stacks, output.child_end, buffers
+            ).pack()
         try:
             self._group = await forker.fork(launch, descriptors)
         finally:

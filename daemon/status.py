@@ -118,7 +118,9 @@ def live_status(run: Run) -> Status:
         Worker(rank=rank, host=hosts[rank], pid=pid) for rank, pid in sorted(run.workers.items())
     ]
     status.nodes = [
-        NodeRecord(name=m.name, leads=m is roster.own, trains=bool(run.workers) and m in roster.crew)
+        NodeRecord(
+            name=m.name, leads=m is roster.own, trains=bool(run.workers) and m in roster.crew
+        )
         for m in roster.members
     ]
     if run.state == "running" and (rates := run.throughput.rates()):

@@ -17,12 +17,21 @@ from traind.core.errors import (
 from traind.core.manifest import Reason, verify
 from traind.core.messages import Diverged, FromCheckpoint, Plan
 from traind.daemon.attempt import Attempt, Broke
-from traind.daemon.journal import End, Failure, FailureKind, FencedError, Outcome, OvertakenError, Rollback, now
+from traind.daemon.journal import (
+    End,
+    Failure,
+    FailureKind,
+    FencedError,
+    Outcome,
+    OvertakenError,
+    Rollback,
+    now,
+)
 from traind.daemon.leader import Leader
-from traind.daemon.staffing import Staffing
 from traind.daemon.policies import Restarts
 from traind.daemon.rollback import plan_rollback
 from traind.daemon.run import Run
+from traind.daemon.staffing import Staffing
 
 log = logging.getLogger("traind")
 
@@ -81,7 +90,9 @@ class Supervisor:
         run.goodput.switch("blocked")
         run.leaving = run.leaving or "stop"
         reasons: dict[Outcome, Reason] = {"finished": "final", "failed": "failure"}
-        unsaved = None if run.fatal else await self._leader.save_last(reasons.get(outcome, run.leaving))
+        unsaved = (
+            None if run.fatal else await self._leader.save_last(reasons.get(outcome, run.leaving))
+        )
         if unsaved and outcome != "preempted":
             may_pass = run.first_notice is not None or run.roster.lost
             outcome = "preempted" if may_pass and not error else "failed"

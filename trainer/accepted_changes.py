@@ -6,8 +6,8 @@ import torch
 
 from traind.core.config.changes import Change
 from traind.core.config.reader import KeyPath, dotted
-from traind.trainer.data.stream import StreamFeed
 from traind.core.manifest import STREAM_READERS
+from traind.trainer.data.stream import StreamFeed
 from traind.trainer.job import Job
 from traind.trainer.optimizers import config_prefix
 from traind.trainer.tracebacks import summary

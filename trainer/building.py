@@ -1,5 +1,6 @@
 """From a config to a job, in the order that its parts depend on each other."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,9 @@ from traind.trainer.features.ema import Ema
 from traind.trainer.features.hooks import Hooks, build_hooks
 from traind.trainer.features.lightning import Lightning, adapt_lightning
 from traind.trainer.features.set_metrics import SetMetric
+from traind.trainer.fsdp.meta import materialise, weights_on_meta
+from traind.trainer.fsdp.passes import ShardedPasses
+from traind.trainer.fsdp.units import choose_units
 from traind.trainer.group import Group
 from traind.trainer.instantiate import Builder
 from traind.trainer.job import Job
@@ -22,6 +26,7 @@ from traind.trainer.metrics import EpochMeans
 from traind.trainer.modes import Modes
 from traind.trainer.optimization import Optimization
 from traind.trainer.optimizers import build_optimizers
+from traind.trainer.parallel import Passes, ReplicatedPasses
 from traind.trainer.seeding import seed_plainly
 from traind.trainer.task import Task
 from traind.trainer.tracebacks import summary
@@ -41,13 +46,17 @@ def build_job(
     load_weights: Callable[[nn.Module], None] = lambda _: None,
     *,
     for_training: bool = True,
+    hollow: bool = False,
 ) -> Job:
+    """A `hollow` job keeps the weights that `cluster.meta_init` leaves out unmade."""
     settings, builder = config.settings, Builder(config)
     per_epoch = data.train.steps_per_epoch
     progress.total_steps = total_steps(settings.train, per_epoch, progress.step_offset)
     builder.run_values = run_values(data, progress)
 
-    model = builder.build(("model",), settings.model)
+    is_fsdp = settings.cluster.strategy == "fsdp"
+    with weights_on_meta() if is_fsdp and settings.cluster.meta_init else contextlib.nullcontext():
+        model = builder.build(("model",), settings.model)
     builder.expect(("model",), model, isinstance(model, nn.Module), "a torch.nn.Module")
     lightning = adapt_lightning(model, config, group, progress)
     model = prepare_batchnorm(model, config, device, group.size)
@@ -55,12 +64,15 @@ def build_job(
     steps = choose_steps(
         settings, builder, model, lightning, lambda: _given_to_model(optimizations)
     )
-    task = Task(model.to(device), steps, config, device).to(device)  # a model may override `to`
+    task = Task(model, steps, config, device)
     if lightning is None:  # Lightning leaves each module in the mode that it was built in
         task.train()
-    _materialise_lazy_modules(task, data, settings.seed)
-    load_weights(model)
-    ema = _build_ema(config, model)
+    if is_fsdp:
+        choose_units(model, config)  # a mistake shows on one rank too
+    if hollow:
+        passes, ema = Passes(task, group, device, settings.seed), None
+    else:
+        passes, ema = _place(task, config, group, device, data, load_weights)
     if lightning and ema:
         lightning.attach(ema.module)
     if settings.train.compile:
@@ -82,6 +94,7 @@ def build_job(
         progress=progress,
         data=data,
         task=task,
+        passes=passes,
         modes=Modes(task),
         optimizations=optimizations,
         scaler=torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16"),
@@ -93,6 +106,39 @@ def build_job(
     )
 
 
+def _place(
+    task: Task,
+    config: Config,
+    group: Group,
+    device: torch.device,
+    data: Data,
+    load_weights: Callable[[nn.Module], None],
+) -> tuple[Passes, Ema | None]:
+    """Put the first weights on the device, whole or sharded, and an average beside them."""
+    model, settings = task.model, config.settings
+    is_sharded = settings.cluster.strategy == "fsdp" and group.size > 1
+    if not is_sharded or _is_lazy(task):
+        if settings.cluster.strategy == "fsdp":
+            materialise(model.named_modules(), model, settings.seed, device)
+        model.to(device)  # a model may override `to`
+        task.to(device)
+        _materialise_lazy_modules(task, data, settings.seed)
+    if not is_sharded:
+        load_weights(model)
+        kind = ReplicatedPasses if group.size > 1 else Passes
+        return kind(task, group, device, settings.seed), _build_ema(config, model)
+    ema = _build_ema(config, model)  # a sharded model cannot be copied
+    passes = ShardedPasses(task, ema.module if ema else None, config, group, device)
+    load_weights(model)
+    if ema:
+        ema.restart()
+    return passes, ema
+
+
+def _is_lazy(task: Task) -> bool:
+    return any(map(nn.parameter.is_lazy, (*task.parameters(), *task.buffers())))
+
+
 def _given_to_model(optimizations: dict[str, Optimization]) -> Any:
     optimizers = {name: each.optimizer for name, each in optimizations.items()}
     return optimizers if len(optimizers) > 1 else next(iter(optimizers.values()), None)
@@ -100,7 +146,7 @@ def _given_to_model(optimizations: dict[str, Optimization]) -> Any:
 
 def _materialise_lazy_modules(task: Task, data: Data, seed: int) -> None:
     """Modules such as LazyLinear have no weights to save or to share until they have seen data."""
-    if any(map(nn.parameter.is_lazy, (*task.parameters(), *task.buffers()))):
+    if _is_lazy(task):
         batch = data.train.sample()
         seed_plainly(seed)
         with torch.no_grad(), Modes(task).evaluating():

@@ -1,14 +1,18 @@
 """One pass over the validation or the test set."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from traind.trainer.buffer_guard import BufferGuard
+from traind.trainer.data.loading import MicroBatch
+from traind.trainer.fsdp.tensors import local
 from traind.trainer.job import Job
 from traind.trainer.metrics import Tally, means, merge
 from traind.trainer.seeding import seed_at
+from traind.trainer.task import Output
 
 
 def evaluate(job: Job, split: str, between_batches: Callable[[], None]) -> dict[str, float]:
@@ -40,10 +44,14 @@ def _one_pass(
         metric.reset()
     _start_pass(job, model, mode)
     with torch.no_grad():
-        for batch in job.data.held_out[split].evaluation_batches(between_batches):
-            hooks.call("before_step", model, mode, position=batch.position)
-            seed_at(job.settings.seed, "evaluate", batch.position)
-            outputs = [job.task(step, batch, model) for step in job.task.steps.evaluate]
+        batches = job.data.held_out[split].evaluation_batches(between_batches)
+        for batch, counts in job.passes.rounds(batches):
+            if counts:
+                hooks.call("before_step", model, mode, position=batch.position)
+            outputs = job.passes.with_weights(model, functools.partial(_forward, job, batch, model))
+            if not counts:
+                buffers.restore()
+                continue
             logged = {name: value for output in outputs for name, value in output.logged.items()}
             if len(outputs) > 1:
                 logged["loss"] = sum(output.logged.get("loss", 0.0) for output in outputs)
@@ -62,9 +70,14 @@ def _one_pass(
     return metrics
 
 
+def _forward(job: Job, batch: MicroBatch, model: nn.Module) -> list[Output]:
+    seed_at(job.settings.seed, "evaluate", batch.position)
+    return [job.task(step, batch, model) for step in job.task.steps.evaluate]
+
+
 def _start_pass(job: Job, model: nn.Module, mode: str) -> None:
     def fingerprint() -> str:
-        return repr([float(weight.detach().sum()) for weight in job.task.parameters()])
+        return repr([float(local(weight).detach().sum()) for weight in job.task.parameters()])
 
     if job.hooks.wants("before_epoch"):
         before = fingerprint()

@@ -48,7 +48,13 @@ def _start(config: Config) -> Job:
 
 def check_job(config: Config) -> dict[str, int]:
     """Returns the values of `${total_steps}` and `${steps_per_epoch}`."""
-    job = _start(config)
+    cluster = config.settings.cluster
+    if cluster.strategy == "fsdp" and cluster.meta_init:  # it may not fit one process
+        device = set_up_process(config, 0)
+        data = build_data(config, Group(), device)
+        job = build_job(config, Group(), device, data, Progress(), hollow=True)
+    else:
+        job = _start(config)
     job.data.train.sample()
     return run_values(job.data, job.progress)
 

@@ -20,11 +20,10 @@ from traind.trainer.group import Group
 from traind.trainer.metrics import EpochMeans
 from traind.trainer.modes import Modes
 from traind.trainer.optimization import Optimization
-from traind.trainer.parallel import Backprop
+from traind.trainer.parallel import Passes
 from traind.trainer.platform import describe_platform
 from traind.trainer.snapshot.registry import Registry
 from traind.trainer.task import Task
-
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Job:
     progress: Progress
     data: Data
     task: Task
+    passes: Passes
     modes: Modes
     optimizations: dict[str, Optimization]
     scaler: torch.amp.GradScaler
@@ -70,10 +70,6 @@ class Job:
         return registry
 
     @cached_property
-    def backprop(self) -> Backprop:
-        return Backprop(self.task, self.group, self.device, self.settings.seed)
-
-    @cached_property
     def buffers(self) -> BufferGuard:
         return BufferGuard(self.task, self.task.steps.objects.values())
 
@@ -89,7 +85,7 @@ class Job:
             facts["eval"] = self.settings.eval.model_dump(exclude_defaults=True)
         if isinstance(self.data.train, StreamFeed):
             facts[STREAM_READERS] = [self.group.size, self.settings.data.num_workers]
-        platform = describe_platform(self.device, self.group.size, self.settings.train.compile)
+        platform = describe_platform(self.device, self.group.size, self.settings)
         return Origin(config=self.config.recorded(), facts=facts, platform=platform)
 
     @property

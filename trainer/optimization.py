@@ -1,6 +1,7 @@
 """An optimizer with its scheduler: the update, and their state by parameter name."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from traind.core.errors import UsageError
 from traind.trainer.features.warmup import Warmup
+from traind.trainer.fsdp.tensors import local
+from traind.trainer.group import Group
 
+_CLIP_EPSILON = 1e-6  # as in torch
 # The keys of a parameter group that torch's schedulers write.
 _SCHEDULED_KEYS = frozenset(
     ["lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "base_momentum", "max_momentum"]
@@ -55,10 +60,15 @@ class Optimization:
     def follows_metric(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
 
-    def clip(self, max_norm: float | None) -> float:
+    def by_name(self) -> dict[str, nn.Parameter]:
+        return {self._names[parameter]: parameter for parameter in self.parameters}
+
+    def clip(self, max_norm: float | None, group: Group) -> float:
         """Clip the gradients by their global norm, and return that norm as it was."""
         parameters = [parameter for parameter in self.parameters if parameter.grad is not None]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if any(isinstance(gradient, DTensor) for gradient in gradients):
+            return _clip_shards(gradients, max_norm, group)
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
         norm = nn.utils.get_total_norm(dense)
         if max_norm is not None:
@@ -96,7 +106,7 @@ class Optimization:
         expected = [[self._names[parameter] for parameter in group["params"]] for group in groups]
         if [group["params"] for group in state["param_groups"]] != expected:
             raise UsageError("its parameter groups are not those that the checkpoint has")
-        parameters = {self._names[parameter]: parameter for parameter in self.parameters}
+        parameters = self.by_name()
         indices = {name: index for index, name in enumerate(parameters)}
         self.optimizer.load_state_dict(
             {
@@ -130,6 +140,14 @@ class Optimization:
             keys = new.keys() if "_args_" in changed else {*changed, *_SCHEDULED_KEYS} & new.keys()
             groups.append({**saved, **{key: new[key] for key in keys if key != "params"}})
         return {**state, "param_groups": groups}
+
+
+def _clip_shards(gradients: list[torch.Tensor], max_norm: float | None, group: Group) -> float:
+    counted = [local(each) for each in gradients if isinstance(each, DTensor) or group.rank == 0]
+    norm = math.hypot(*group.exchange(float(nn.utils.get_total_norm(counted))))
+    if max_norm is not None and max_norm < norm + _CLIP_EPSILON:
+        torch._foreach_mul_([local(each) for each in gradients], max_norm / (norm + _CLIP_EPSILON))
+    return norm
 
 
 def _as_saved(loaded: Any, saved: Any, parameter: nn.Parameter) -> Any:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -14,6 +15,43 @@ from traind.trainer.group import Group
 from traind.trainer.metrics import Sums, Tally
 from traind.trainer.seeding import seed_at
 from traind.trainer.task import Task
+
+T = TypeVar("T")
+Scale = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Passes:
+    """Those of one rank alone. With more, every rank must make the same calls."""
+
+    def __init__(self, task: Task, group: Group, device: torch.device, seed: int) -> None:
+        self._task, self._group, self._device, self._seed = task, group, device, seed
+
+    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Sums:
+        """Leave the gradient of the batch's mean loss in `.grad`.
+
+        `turn` counts the optimizers that have used this batch before.
+        """
+        tally = Tally()
+        for part in batch.parts:
+            scale(self._loss(step, turn, batch, part, tally)).backward()
+        return tally.sums()
+
+    def rounds(self, parts: Iterable[MicroBatch | None]) -> Iterator[tuple[MicroBatch, bool]]:
+        """The micro-batches to run, and whether each counts. `None` is a round without one."""
+        return ((part, True) for part in parts if part)
+
+    def with_weights(self, model: nn.Module, compute: Callable[[], T]) -> T:
+        """Call `compute`, which may use the weights of `model`."""
+        return compute()
+
+    def _loss(
+        self, step: Step, turn: int, batch: Batch, part: MicroBatch, tally: Tally
+    ) -> torch.Tensor:
+        seed_at(self._seed, "step", part.epoch, part.position, turn)
+        output = self._task(step, part)
+        tally.add(output.logged, output.weight)
+        loss: torch.Tensor = output.returned[step.loss].reshape(())
+        return loss * (part.size * self._group.size / batch.size)  # torch divides by the ranks
 
 
 class _Replica(nn.Module):
@@ -28,17 +66,26 @@ class _Replica(nn.Module):
         return self.anchor * 0 if compute is None else compute()
 
 
-class Backprop:
+class ReplicatedPasses(Passes):
     def __init__(self, task: Task, group: Group, device: torch.device, seed: int) -> None:
-        self._task, self._ranks, self._seed = task, group.size, seed
+        super().__init__(task, group, device, seed)
         self._replica = _Replica(task, device)
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
 
-    def _wrap(self) -> None:
+    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Sums:
+        ddp, tally = self._wrapped(), Tally()
+        for index, part in enumerate(batch.parts, start=1):
+            with contextlib.nullcontext() if index == batch.count else ddp.no_sync():
+                scale(ddp(functools.partial(self._loss, step, turn, batch, part, tally))).backward()
+        if batch.count == 0:
+            scale(ddp(None)).backward()
+        return tally.sums()
+
+    def _wrapped(self) -> DistributedDataParallel:
         """DDP knows only the weights that were trainable when it was made."""
         trainable = [weight.requires_grad for weight in self._task.parameters()]
-        if trainable != self._trainable:
+        if self._ddp is None or trainable != self._trainable:
             if self._ddp:
                 self._ddp._remove_autograd_hooks()
             # Without this flag DDP regroups its buckets after each process's first step. On three
@@ -46,40 +93,4 @@ class Backprop:
             # It also leaves a gradient that no rank touched at None, as a plain loop does.
             self._ddp = DistributedDataParallel(self._replica, find_unused_parameters=True)
             self._trainable = trainable
-
-    def run(
-        self, step: Step, turn: int, batch: Batch, scale: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Sums:
-        """Leave the gradient of the batch's mean loss in `.grad`. Every rank must call this.
-
-        `turn` counts the optimizers that have used this batch before.
-        """
-        if self._ranks > 1:
-            self._wrap()
-        tally = Tally()
-
-        def weighted_loss(part: MicroBatch) -> torch.Tensor:
-            seed_at(self._seed, "step", part.epoch, part.position, turn)
-            output = self._task(step, part)
-            tally.add(output.logged, output.weight)
-            loss: torch.Tensor = output.returned[step.loss].reshape(())
-            return loss * (part.size * self._ranks / batch.size)  # DDP divides by the ranks
-
-        for index, part in enumerate(batch.parts, start=1):
-            with self._synchronised(index == batch.count):
-                scale(self._forward(functools.partial(weighted_loss, part))).backward()
-        if batch.count == 0:
-            scale(self._forward(None)).backward()
-        return tally.sums()
-
-    def _forward(self, compute: Callable[[], torch.Tensor] | None) -> torch.Tensor:
-        if self._ddp is None:
-            assert compute is not None
-            return compute()
-        loss: torch.Tensor = self._ddp(compute)
-        return loss
-
-    @contextlib.contextmanager
-    def _synchronised(self, synchronise: bool) -> Iterator[None]:
-        with contextlib.nullcontext() if synchronise or not self._ddp else self._ddp.no_sync():
-            yield
+        return self._ddp

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from traind.core.config.loading import Config
+from traind.core.config.schema import Settings
 
 
 def set_up_process(config: Config, local_rank: int) -> torch.device:
@@ -33,7 +34,7 @@ def set_up_process(config: Config, local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def describe_platform(device: torch.device, ranks: int, compiled: object) -> dict[str, Any]:
+def describe_platform(device: torch.device, ranks: int, settings: Settings) -> dict[str, Any]:
     """What has to stay the same for a resume to be exact."""
     on_gpu = device.type == "cuda"
     return {
@@ -44,6 +45,7 @@ def describe_platform(device: torch.device, ranks: int, compiled: object) -> dic
             else f"CPU with {torch.backends.cpu.get_cpu_capability()}"
         ),
         "threads": torch.get_num_threads(),
-        "train.compile": compiled,
+        "train.compile": settings.train.compile,
+        "cluster.strategy": settings.cluster.strategy if ranks > 1 else None,
         "torch": str(torch.__version__),
     }

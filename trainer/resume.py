@@ -14,6 +14,7 @@ from traind.trainer.buffer_guard import all_finite
 from traind.trainer.building import build_job
 from traind.trainer.data.feeds import Data, build_data
 from traind.trainer.data.stream import StreamFeed
+from traind.trainer.fsdp.tensors import local
 from traind.trainer.group import Group
 from traind.trainer.job import Job
 from traind.trainer.pretrained.init import Init
@@ -38,7 +39,8 @@ def start_job(
         job = build_job(config, group, device, data, Progress())
     if not saved:
         weights = job.task.named_parameters()
-        job.progress.infinite_weights = [name for name, w in weights if not all_finite(w)]
+        found = group.exchange([name for name, w in weights if not all_finite(local(w))])
+        job.progress.infinite_weights = sorted({name for names in found for name in names})
         job.hooks.call("before_run", job.task.model)
     job.hooks.take_logged()
     job.note({})
@@ -72,7 +74,11 @@ def _resume(
     job.hooks.call("before_run", job.task.model)
     notes += [f"accepted a change: {change}" for change in changes]
     same_ranks = saved.origin.platform["ranks"] == group.size
-    state = saved.load(group.rank if same_ranks else 0)
+    sharded = job.registry.sharded_weights()
+    state = saved.load(
+        group.rank if same_ranks else 0,
+        lambda name: sharded.get(name, sharded.get(name.rpartition(".")[0])),
+    )
     load_state(job, state, anew=adapt_state(job, state, changes, notes))
     if changes or progress.finished:
         progress.floor_step = progress.step

@@ -83,7 +83,9 @@ def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBat
     """Compute and clip the gradients. Returns the metrics of all ranks, and the gradients' norm."""
     step, optimization = job.task.steps.train[name], job.optimizations[name]
     job.task.zero_grad()
-    own = job.backprop.run(step, list(job.optimizations).index(name), batch, job.scaler.scale)
+    own = job.passes.backpropagate(
+        step, list(job.optimizations).index(name), batch, job.scaler.scale
+    )
     reports = job.group.exchange((own, job.buffers.poisoned()))
     sums = merge(rank_sums for rank_sums, _ in reports)
     loss = sums.get(step.loss, (math.nan,))[0]
@@ -93,7 +95,7 @@ def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBat
         return BadBatch(f"the buffer {poisoned} is no longer finite")
 
     job.scaler.unscale_(optimization.optimizer)
-    norm = optimization.clip(job.settings.train.clip_norm)
+    norm = optimization.clip(job.settings.train.clip_norm, job.group)
     if math.isfinite(norm):
         return sums, norm
     return BadBatch(f"the gradient's norm is {norm}", overflow=job.scaler.get_scale() > 1)

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from pathlib import Path
 
 import faults
 import numpy as np
@@ -217,3 +218,63 @@ class Counting(Net):
 class Ragged(Points):
     def __getitem__(self, index):
         return torch.zeros(index + 1), 0
+
+
+class Indices(torch.utils.data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return index
+
+
+class Ledger(nn.Module):
+    """With SGD at a rate of the batch size, each weight counts the uses of one sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.uses = nn.Parameter(torch.zeros(24))
+
+    def forward(self, indices):
+        time.sleep(0.02 if (faults.folder() / "slow").exists() else 0)
+        return -self.uses[indices].mean()
+
+
+def forward(model, batch):
+    return model(batch)
+
+
+class Deep(Net):
+    """Blocks to wrap, a tie across them, a weight with one row, and one with none."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.blocks = nn.Sequential(*(Block() for _ in range(3)))
+        self.blocks[2].layer.weight = self.second.weight
+        self.gate = nn.Linear(16, 1)
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, x):
+        hidden = self.blocks(self.dropout(self.norm(self.first(x)).relu()))
+        return self.last(self.second(hidden) * self.gate(hidden).sigmoid()) / self.temperature
+
+
+class Block(nn.Module):
+    def __init__(self, width=16):
+        super().__init__()
+        self.layer = nn.Linear(width, width)
+
+    def forward(self, x):
+        return x + self.layer(x).tanh()
+
+
+class Wide(Net):
+    """Has 512 MiB of weights, and reports the most memory that its process has ever had."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(2048).requires_grad_(False) for _ in range(32))
+
+    def loss(self, x, y):
+        status = Path("/proc/self/status").read_text()
+        return {**super().loss(x, y), "peak": int(status.split("VmHWM:")[1].split()[0]) / 1024}

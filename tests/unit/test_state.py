@@ -15,6 +15,7 @@ from traind.core.catalog import Catalog, read_manifest
 from traind.core.manifest import Manifest, Origin, merge_shards
 from traind.core.progress import Progress
 from traind.core.store import FolderStore
+from traind.trainer.group import Group
 from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
@@ -48,9 +49,9 @@ def round_trip(request, tmp_path):
         buffer.map(size)
         for name, tensor in capture.tensors.items():
             buffer.tensor(placed[name]).copy_(tensor)
-        buffer.write_index(Index(0, capture.state, placed, [], {}), size)
+        buffer.write_index(Index(0, capture.state, placed, [], [], {}), size)
         if request.param == "memory":
-            return SavedSnapshot([Buffer(descriptor)], ORIGIN).load(0)["thing"]
+            return SavedSnapshot([Buffer(descriptor)], ORIGIN, Group()).load(0)["thing"]
         store = FolderStore(tmp_path / "store")
         shards = write_snapshot(store, "1-1", [Buffer(descriptor)]).shards
         head = {"id": "1-1", "run_id": "r", "generation": 1, "parent": None, "created": ""}

@@ -77,13 +77,13 @@ class IndexedFeed:
     def steps_left(self, progress: Progress) -> int:
         return self._epoch(progress.epoch)[1].steps_from(progress.position)
 
-    def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch]:
+    def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch | None]:
         group, cut = self._loading.group, (0, len(self._dataset), self._loading.micro_batch_size)
         own = share(*cut, group.rank, group.size)
         batches = self._load("load validation", [_Request(0, p.start, list(p)) for p in own])
         for _ in share(*cut, 0, group.size):
             before_each()
-            yield from itertools.islice(batches, 1)
+            yield next(batches, None)
 
     def sample(self) -> MicroBatch:
         size = min(self._loading.micro_batch_size, len(self._dataset))

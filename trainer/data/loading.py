@@ -53,8 +53,8 @@ class Feed(Protocol):
     def steps_left(self, progress: Progress) -> int:
         """In this epoch, as far as is known."""
 
-    def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch]:
-        """This rank's share of one pass. All ranks call `before_each` equally often."""
+    def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch | None]:
+        """This rank's share of one pass, in as many rounds as on every other: `None` fills up."""
 
     def sample(self) -> MicroBatch:
         """A first micro-batch, taken without moving the position."""

@@ -179,7 +179,7 @@ class StreamFeed:
             0, -((progress.position - (self.samples or 0)) // self._loading.config.batch_size)
         )
 
-    def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch]:
+    def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch | None]:
         before_each()
         batches, position = start_workers(self._make_loader(0, training=False)), 0
         while True:
@@ -188,9 +188,8 @@ class StreamFeed:
             if not any(sizes):
                 return
             before_each()
-            if size:
-                own_position = position + sum(sizes[: self._loading.group.rank])
-                yield self._loading.on_device(0, own_position, size, data)
+            own_position = position + sum(sizes[: self._loading.group.rank])
+            yield self._loading.on_device(0, own_position, size, data) if size else None
             position += sum(sizes)
 
     def sample(self) -> MicroBatch:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from traind.core.config.features import EmaConfig
+from traind.trainer.fsdp.tensors import local
 
 
 class Ema:
@@ -17,14 +18,20 @@ class Ema:
         self.updates = 0
         self._pairs = list(zip(self.module.modules(), model.modules(), strict=True))
 
+    def restart(self) -> None:
+        """From the live weights, as they are now."""
+        state = self._live.state_dict()
+        for name, value in state.items():
+            state[name] = value if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+        self.module.load_state_dict(state)
+
     @torch.no_grad()
     def update(self) -> None:
         self.updates += 1
         decay, warmup = self._config.decay, self._config.warmup_steps
         decay *= 1 - math.exp(-self.updates / warmup) if warmup else 1
-        tensors: dict[torch.Tensor, torch.Tensor] = dict(
-            zip(self.module.parameters(), self._live.parameters(), strict=True)
-        )
+        weights = zip(self.module.parameters(), self._live.parameters(), strict=True)
+        tensors = {local(averaged): local(live) for averaged, live in weights}
         for averaged, live in self._pairs:
             for name, buffer in averaged._buffers.items():
                 if buffer is not None and name not in averaged._non_persistent_buffers_set:

@@ -16,6 +16,7 @@ from traind.core.rundir import RunDirectory
 from traind.core.store import open_store
 from traind.trainer.accepted_changes import rebuild_schedule
 from traind.trainer.data.feeds import Data
+from traind.trainer.fsdp.tensors import cut_like, identity
 from traind.trainer.group import Group
 from traind.trainer.job import Job
 from traind.trainer.optimization import Optimization
@@ -39,7 +40,9 @@ class Init:
             path = fetch(self._wanted.path)
             is_run = path.is_dir()
             self._foreign = (
-                _read_run(path) if is_run else recognise(read_file(path, self._wanted.trust))
+                _read_run(path, self._wanted.resume)
+                if is_run
+                else recognise(read_file(path, self._wanted.trust))
             )
 
     def progress(self, data: Data) -> Progress:
@@ -90,14 +93,14 @@ class Init:
         shapes = {name: (_shape(given[name]), _shape(own[name])) for name in given if name in own}
         fitting = {name: given[name] for name, (theirs, ours) in shapes.items() if theirs == ours}
         # safetensors files have only one name of a tied pair, and old files no BatchNorm counter.
-        covered = {own[name].data_ptr() for name in fitting if _shape(own[name]) is not None}
+        covered = {identity(own[name]) for name in fitting if _shape(own[name]) is not None}
         report = {
             "missing": [
                 name
                 for name, value in own.items()
                 if name not in given
                 and not name.endswith("num_batches_tracked")
-                and not (_shape(value) is not None and value.data_ptr() in covered)
+                and not (_shape(value) is not None and identity(value) in covered)
             ],
             "unexpected": [name for name in given if name not in own],
             "mismatched": [f"{n} (file {a}, model {b})" for n, (a, b) in shapes.items() if a != b],
@@ -115,7 +118,7 @@ class Init:
         merged = model.state_dict()
         for name in own.keys() - fitting.keys():
             del merged[name]
-        merged.update(fitting)
+        merged.update({name: cut_like(value, own[name]) for name, value in fitting.items()})
         model.load_state_dict(merged, strict=False)
         return len(fitting)
 
@@ -127,7 +130,7 @@ class Init:
             raise self._config.source.error(_KEY, f"{self._name}: {error}") from None
 
 
-def _read_run(path: Path) -> Foreign:
+def _read_run(path: Path, to_resume: bool) -> Foreign:
     """A run directory's newest checkpoint, or the checkpoint whose folder this is."""
     if (path / "manifest.json").exists():
         path = path.absolute()
@@ -140,11 +143,8 @@ def _read_run(path: Path) -> Foreign:
             raise UsageError("it is a folder, but no run directory with a checkpoint")
         identifier = newest.id
     saved = SavedCheckpoint(store, read_manifest(store, identifier))
-    wanted = {
-        n
-        for n in saved.components
-        if n.partition(".")[0] in ("model", "ema", "optimizer", "scaler")
-    }
+    kinds = ("model", "ema", "optimizer", "scaler") if to_resume else ("model", "ema")
+    wanted = {name for name in saved.components if name.partition(".")[0] in kinds}
     state = saved.load_components(wanted)
     optimizers = {n.partition(".")[2]: s for n, s in state.items() if n.startswith("optimizer.")}
     updates = state.get("ema.counter", {}).get("updates")
@@ -189,6 +189,10 @@ def _load_optimizer(optimization: Optimization, name: str, saved: Any, optimizer
             if _shape(values.get(key)) not in (None, shape):
                 found = f"{key} of shape {_shape(values[key])} for {own_name}, which is {shape}"
                 raise UsageError(f"its optimizer has {found}{hint}")
+    state = {
+        own_name: {key: cut_like(value, parameters[own_name]) for key, value in values.items()}
+        for own_name, values in state.items()
+    }
     optimization.load_state_dict({**own, "state": state})
 
 

@@ -9,12 +9,14 @@ import mmap
 import os
 import struct
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from traind.core.errors import TraindError
+from traind.trainer.fsdp.tensors import local, own_rows
 from traind.trainer.snapshot.codec import dtype_name, dtype_named
 
 _HEADER = struct.Struct("<QQ")
@@ -30,6 +32,9 @@ class Placed:
     shape: list[int]
     start: int
     bytes: int
+    whole: list[int] | None = None
+    """If these are some rows of a sharded tensor: its shape."""
+    first_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Index:
     rank: int
     state: dict[str, Any]
     tensors: dict[str, Placed]
+    shared: list[str]
+    """Those that this rank has staged for all."""
     must_be_finite: list[str]
     progress: dict[str, Any]
 
@@ -45,10 +52,14 @@ def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
     """Each tensor's place, and the end of the last."""
     placed, end = {}, _HEADER.size
     for name, tensor in tensors.items():
-        alignment = mmap.PAGESIZE if tensor.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
+        own = local(tensor)
+        alignment = mmap.PAGESIZE if own.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
         start = -(-end // alignment) * alignment
-        placed[name] = Placed(dtype_name(tensor.dtype), list(tensor.shape), start, tensor.nbytes)
-        end = start + tensor.nbytes
+        placed[name] = Placed(dtype_name(own.dtype), list(own.shape), start, own.nbytes)
+        if isinstance(tensor, DTensor):
+            rows = own_rows(tensor)
+            placed[name] = replace(placed[name], whole=list(tensor.shape), first_row=rows.start)
+        end = start + own.nbytes
     return placed, end
 
 

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from traind.core.errors import UsageError
+from traind.trainer.fsdp.tensors import is_cut_by_rows
 
 TreePath = tuple[str, ...]
 StoreTensor = Callable[[TreePath, torch.Tensor], str]
@@ -105,6 +107,10 @@ def _encode_typed(value: Any, path: TreePath, store: StoreTensor) -> tuple[str, 
 
 
 def _encode_tensor(tensor: torch.Tensor, path: TreePath, store: StoreTensor) -> tuple[str, Any]:
+    if is_cut_by_rows(tensor):
+        return "tensor", store(path, tensor)
+    if isinstance(tensor, DTensor):
+        raise UnsavableError(path, "not sharded like a weight, so it cannot be used with fsdp")
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise UnsavableError(path, f"a {type(tensor).__name__} with no plain data")

@@ -7,10 +7,13 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from traind.trainer.fsdp.tensors import identity
+from traind.trainer.optimization import Optimization
 from traind.trainer.snapshot import codec
 
-Kind = Literal["weight", "replicated", "buffer", "private"]
+Kind = Literal["replicated", "buffer", "shard", "private"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Capture:
     state: dict[str, Any]
     tensors: dict[str, torch.Tensor]
     """The tensors that this rank has to save."""
-    weights: frozenset[str]
+    shared: list[str]
+    """Those among them that the other ranks have too, and do not save."""
 
 
 class Registry:
@@ -33,7 +37,8 @@ class Registry:
         """Register `component`, if it has state.
 
         Parameters, and all tensors of a `replicated` component, are alike on every rank and are
-        saved once. Buffers are saved by rank 0. Whatever else there is, each rank saves for itself.
+        saved once. Buffers are saved by rank 0. Shards, and whatever else there is, each rank saves
+        for itself.
         """
         if hasattr(component, "state_dict") and hasattr(component, "load_state_dict"):
             self._components[name] = component
@@ -56,37 +61,50 @@ class Registry:
             vars(state)["_metadata"] = getattr(component.state_dict(), "_metadata", None)
         component.load_state_dict(state)
 
+    def sharded_weights(self) -> dict[str, DTensor]:
+        """By the name that each is saved under. Optimizer state has one more part to its name."""
+        weights: dict[str, torch.Tensor] = {}
+        for name, component in self._components.items():
+            if isinstance(component, nn.Module):
+                named = component.named_parameters(remove_duplicate=False)
+                weights |= {f"{name}/{key}": weight for key, weight in named}
+            elif isinstance(component, Optimization):
+                weights |= {f"{name}/state.{key}": w for key, w in component.by_name().items()}
+        return {name: weight for name, weight in weights.items() if isinstance(weight, DTensor)}
+
     def capture(self, rank: int, ranks: int) -> Capture:
-        kinds: dict[object, Kind] = {_identity(buffer): "buffer" for buffer in self._root.buffers()}
-        kinds.update({_identity(weight): "weight" for weight in self._root.parameters()})
+        kinds: dict[object, Kind] = {identity(buffer): "buffer" for buffer in self._root.buffers()}
+        kinds.update({identity(weight): "replicated" for weight in self._root.parameters()})
         names: dict[object, str] = {}
         found: dict[str, tuple[torch.Tensor, Kind]] = {}
 
         def store(path: codec.TreePath, tensor: torch.Tensor) -> str:
-            identity = _identity(tensor)
-            if tensor.numel() and identity in names:  # tied
-                return names[identity]
-            kind = kinds.get(identity) if tensor.numel() else None
+            key, is_sharded = identity(tensor), isinstance(tensor, DTensor)
+            if tensor.numel() and key in names:  # tied
+                return names[key]
+            kind = "shard" if is_sharded else kinds.get(key) if tensor.numel() else None
             kind = kind or ("replicated" if path[0] in self._replicated else "private")
             name = f"{path[0]}/{'.'.join(path[1:])}"
             name += f"@{rank}" if kind == "private" and rank else ""
             while name in found:
                 name += "_"
-            names[identity], found[name] = name, (tensor.detach(), kind)
+            names[key], found[name] = name, (tensor.detach(), kind)
             return name
 
         state = {
             name: codec.encode(component.state_dict(), (name,), store)
             for name, component in self._components.items()
         }
-        shared = {n: t.nbytes for n, (t, kind) in found.items() if kind in ("weight", "replicated")}
+        shared = {n: t.nbytes for n, (t, kind) in found.items() if kind == "replicated"}
         owners = balance(shared, ranks)
         own = {
             name: tensor
             for name, (tensor, kind) in found.items()
-            if kind == "private" or owners.get(name, 0) == rank
+            if kind in ("shard", "private") or owners.get(name, 0) == rank
         }
-        return Capture(state, own, frozenset(name for name in own if found[name][1] == "weight"))
+        return Capture(
+            state, own, [name for name in own if found[name][1] in ("replicated", "buffer")]
+        )
 
 
 def balance(sizes: dict[str, int], ranks: int) -> dict[str, int]:
@@ -97,9 +115,3 @@ def balance(sizes: dict[str, int], ranks: int) -> dict[str, int]:
         load, owners[name] = loads[0]
         heapq.heapreplace(loads, (load + sizes[name], owners[name]))
     return owners
-
-
-def _identity(tensor: torch.Tensor) -> object:
-    if tensor.layout != torch.strided:
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

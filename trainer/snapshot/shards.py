@@ -68,7 +68,9 @@ def write_shard(store: Store, folder: str, buffer: Buffer, index: Index) -> Shar
             entry = snapshot.metadata.manifest[paths[name]]
             assert isinstance(entry, TensorEntry)
             pieces = [_piece(f"{folder}/{entry.location}", entry.byte_range, plugin, buffer, place)]
-        tensors[name] = StoredTensor(dtype=place.dtype, shape=place.shape, pieces=pieces)
+        tensors[name] = StoredTensor(
+            dtype=place.dtype, shape=place.whole or place.shape, pieces=pieces
+        )
     return Shard(rank=index.rank, state=index.state, tensors=tensors, files=plugin.files)
 
 
@@ -76,7 +78,7 @@ def _piece(
     key: str, byte_range: list[int] | None, plugin: "_Plugin", buffer: Buffer, place: Placed
 ) -> Piece:
     return Piece(
-        offset=[0] * len(place.shape),
+        offset=[0 if axis else place.first_row for axis in range(len(place.shape))],
         shape=place.shape,
         file=key,
         start=byte_range[0] if byte_range else 0,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from traind.trainer.fsdp.tensors import identity, local
 from traind.trainer.job import Job
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
 from traind.trainer.snapshot.registry import Capture
@@ -13,11 +14,6 @@ class Stager:
         self._buffers = [Buffer(descriptor) for descriptor in descriptors]
         self._size = 0
         self._rehearsed = False
-        self._finite_at_start = {
-            weight.data_ptr()
-            for name, weight in job.task.named_parameters()
-            if name not in job.progress.infinite_weights
-        }
 
     def rehearse_once(self, slot: int | None) -> None:
         """Encode the state after the first step, so that what cannot be saved fails now."""
@@ -37,11 +33,17 @@ class Stager:
         buffer.map(self._size)
         buffer.mark_incomplete()
         for name, tensor in capture.tensors.items():
-            buffer.tensor(placed[name]).copy_(tensor)
-        finite = [
-            n for n in capture.weights if capture.tensors[n].data_ptr() in self._finite_at_start
-        ]
-        index = Index(self._job.group.rank, capture.state, placed, finite, vars(self._job.progress))
+            buffer.tensor(placed[name]).copy_(local(tensor))
+        job = self._job
+        weights = {
+            identity(weight)
+            for name, weight in job.task.named_parameters()
+            if name not in job.progress.infinite_weights
+        }
+        finite = [name for name, tensor in capture.tensors.items() if identity(tensor) in weights]
+        index = Index(
+            job.group.rank, capture.state, placed, capture.shared, finite, vars(job.progress)
+        )
         buffer.write_index(index, self._size)
         return self._size
 

@@ -1,0 +1,1 @@
+"""FSDP2: each rank has some rows of every weight, and of its optimizer state."""

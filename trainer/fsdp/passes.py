@@ -1,0 +1,86 @@
+"""Forward and backward on a sharded model, where every pass is a collective."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from traind.core.config.loading import Config
+from traind.trainer.buffer_guard import BufferGuard
+from traind.trainer.conventions import Step
+from traind.trainer.data.loading import Batch, MicroBatch, to_device
+from traind.trainer.fsdp.units import shard
+from traind.trainer.group import Group
+from traind.trainer.metrics import Sums, Tally
+from traind.trainer.parallel import Passes, Scale
+from traind.trainer.task import Task
+
+T = TypeVar("T")
+
+
+class ShardedPasses(Passes):
+    """A rank that is short of a micro-batch repeats one, and takes nothing from it."""
+
+    def __init__(
+        self,
+        task: Task,
+        averaged: nn.Module | None,
+        config: Config,
+        group: Group,
+        device: torch.device,
+    ) -> None:
+        super().__init__(task, group, device, config.settings.seed)
+        mesh = init_device_mesh(device.type, (group.size,))
+        self._root = shard(task, task.model, config, mesh)
+        self._averaged = averaged and shard(averaged, averaged, config, mesh)
+        self._buffers = BufferGuard(task, task.steps.objects.values())
+
+    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Sums:
+        self._group.broadcast_buffers(self._task)
+        tally, missing = Tally(), max(self._group.exchange(batch.count)) - batch.count
+        for part, is_own in self.rounds(itertools.chain(batch.parts, [None] * missing)):
+            if not is_own:
+                self._buffers.save()
+            counted = tally if is_own else Tally()
+            loss = self._root(functools.partial(self._loss, step, turn, batch, part, counted))
+            scale(loss if is_own else loss * 0).backward()
+            if not is_own:
+                self._buffers.restore()
+        self._average_scalars()
+        return tally.sums()
+
+    def rounds(self, parts: Iterable[MicroBatch | None]) -> Iterator[tuple[MicroBatch, bool]]:
+        latest = None
+        for part in parts:
+            latest = part or latest
+            if not all(have := self._group.exchange(latest is not None)):
+                latest = self._lend(latest, lender=have.index(True))
+            assert latest is not None
+            yield latest, part is not None
+
+    def with_weights(self, model: nn.Module, compute: Callable[[], T]) -> T:
+        if self._averaged and model is self._averaged.inner:
+            compute = functools.partial(self._averaged, compute)
+        result: T = self._root(compute)
+        return result
+
+    def _lend(self, own: MicroBatch | None, lender: int) -> MicroBatch | None:
+        def moved(part: MicroBatch | None, device: torch.device) -> MicroBatch | None:
+            return part and dataclasses.replace(part, data=to_device(part.data, device))
+
+        offer = moved(own, torch.device("cpu")) if self._group.rank == lender else None
+        lent = self._group.gather(offer)[lender]
+        return own or moved(lent, self._device)
+
+    def _average_scalars(self) -> None:
+        """FSDP2 cannot shard these, so every rank has them."""
+        if scalars := [weight for weight in self._task.parameters() if weight.ndim == 0]:
+            own = [None if weight.grad is None else weight.grad.item() for weight in scalars]
+            for weight, *gradients in zip(scalars, *self._group.exchange(own), strict=True):
+                if known := [gradient for gradient in gradients if gradient is not None]:
+                    weight.grad = weight.new_tensor(sum(known) / self._group.size)

@@ -1,0 +1,70 @@
+"""Cuts a model into the units whose weights are gathered together, and shards them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from traind.core.config.loading import Config
+from traind.trainer.fsdp.meta import materialise
+
+T = TypeVar("T")
+
+
+class Root(nn.Module):
+    """The outermost unit. Its weights are whole for all of a call, so `model.loss(...)` works."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+def choose_units(model: nn.Module, config: Config) -> list[nn.Module]:
+    """Inner ones first. A module that shares a weight with one outside it stays with its parent."""
+    modules = [(name, module) for name, module in model.named_modules() if name]
+    chosen = set()
+    for pattern in config.settings.cluster.wrap:
+        found = {
+            module
+            for name, module in modules
+            if re.fullmatch(pattern, name) or re.fullmatch(pattern, type(module).__name__)
+            if type(module).forward is not nn.Module.forward  # a container is never called
+        }
+        if not found:
+            classes = ", ".join(sorted({type(module).__name__ for _, module in modules}))
+            cause = f"'{pattern}' is the whole name or class of no module that has a forward; "
+            raise config.source.error(("cluster", "wrap"), f"{cause}the classes are {classes}")
+        chosen |= found
+    uses = _uses(model)
+    return [
+        module
+        for _, module in reversed(modules)
+        if module in chosen and all(uses[key] == count for key, count in _uses(module).items())
+    ]
+
+
+def shard(inner: nn.Module, model: nn.Module, config: Config, mesh: DeviceMesh) -> Root:
+    """`inner` is `model`, or has it."""
+    root, device = Root(inner), torch.device(mesh.device_type)
+    names = {module: name for name, module in model.named_modules()}
+    for unit in (*choose_units(model, config), root):
+        own = [(names.get(module, ""), module) for module in unit.modules()]
+        materialise(own, model, config.settings.seed, device)
+        scalars = {weight for weight in unit.parameters() if weight.ndim == 0}  # they have no rows
+        for weight in scalars:
+            weight.data = weight.data.to(device)
+        # Resharded after every forward pass, so that between two the state is the sharded one.
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+    return root
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
