@@ -13,7 +13,7 @@ from traind.core.catalog import read_manifest
 from traind.daemon.records import read_records
 from traind.trainer.snapshot.restore import SavedCheckpoint
 
-DEEP = {"model._target_": "toy.Deep", "cluster.wrap": "Block", "ema.decay": 0.9}
+DEEP = {"model._target_": "toy.Deep", "cluster.wrap": "Block", "ema": {"decay": 0.9, "warmup_steps": 0}}
 FSDP = {**DEEP, "cluster.strategy": "fsdp"}
 
 
