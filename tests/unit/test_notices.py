@@ -37,8 +37,8 @@ def start():
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
     for task in asyncio.all_tasks(loop):
-        task.cancel()
-        loop.run_until_complete(asyncio.wait([task]))
+        while task.cancel():  # again, in case the HTTP client was cancelling something itself
+            loop.run_until_complete(asyncio.wait([task], timeout=0.1))
     loop.close()
 
 
