@@ -71,14 +71,17 @@ async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -
             observer.leads(run)
             return front.lead(run, commands)
 
-        watchers = asyncio.gather(
-            watch_notices(config, daemon.departure.announce, daemon.checkpoint),
-            notify_systemd(lambda: daemon.state),
-        )
+        watchers = [
+            asyncio.create_task(
+                watch_notices(config, daemon.departure.announce, daemon.checkpoint)
+            ),
+            asyncio.create_task(notify_systemd(lambda: daemon.state)),
+        ]
         try:
             return await daemon.live(on_lead)
         finally:
-            watchers.cancel()
+            for watcher in watchers:
+                watcher.cancel()
             for number in process.PREEMPTION_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             server.should_exit = True

@@ -1,0 +1,84 @@
+"""Two daemons on one store. The older one sleeps at the worst moments."""
+
+import asyncio
+
+import pytest
+
+from traind.core.catalog import checkpoint_id
+from traind.core.manifest import Manifest, Origin
+from traind.core.progress import Progress
+from traind.core.rundir import RunDirectory
+from traind.core.store import FolderStore
+from traind.daemon.journal import FencedError, OvertakenError
+from traind.daemon.records import Records
+
+
+@pytest.fixture
+def open_records(tmp_path):
+    return lambda: Records(RunDirectory(tmp_path / "run"), FolderStore(tmp_path / "store"), None)
+
+
+def flush(records):
+    asyncio.run(records.flush())
+    return records
+
+
+def commit(records, serial):
+    """What a daemon does after it has checked the fence."""
+    manifest = Manifest(
+        id=checkpoint_id(records.generation, serial),
+        run_id=records.run_id,
+        generation=records.generation,
+        parent=None,
+        created="",
+        reason="steps",
+        progress=Progress(step=serial),
+        origin=Origin(config={}, facts={}, platform={}),
+        **{name: {} for name in ("goodput", "state", "rank_state", "tensors", "files")},
+    )
+    return records.catalog.commit(manifest).id
+
+
+def ids(records):
+    return [checkpoint.id for checkpoint in records.catalog.checkpoints]
+
+
+def test_a_commit_that_arrives_after_a_takeover_is_void(open_records):
+    old = flush(open_records())
+    counted = commit(old, 1)
+    flush(open_records())
+    commit(old, 2)
+    assert ids(open_records()) == [counted]
+    with pytest.raises(FencedError):
+        old.sweep()
+
+
+def test_a_commit_before_the_takeover_is_not_lost(open_records):
+    old = flush(open_records())
+    commit(old, 1)
+    new = open_records()
+    later = commit(old, 2)
+    old.catalog.forget(ids(old)[:1])
+    old.sweep()
+    with pytest.raises(OvertakenError):
+        flush(new)
+    assert ids(flush(open_records())) == ids(open_records()) == [later]
+
+
+def test_a_sweep_that_slept_spares_what_the_new_daemon_wrote(open_records):
+    old = flush(open_records())
+    newer = commit(flush(open_records()), 1)
+    old.catalog.sweep(old.generation)
+    assert ids(open_records()) == [newer]
+
+
+def test_history_that_arrives_late_replaces_nothing(open_records):
+    old = flush(open_records())
+    new = flush(open_records())
+    for records, value in ((new, 1.0), (old, 2.0)):
+        records.add_metrics(1, {"loss": value})
+        records.history.seal()
+    flush(new)
+    with pytest.raises(FencedError):
+        old.history.flush(old.journal.check_fence)
+    assert asyncio.run(open_records().history.series("loss")).values == [1.0]
