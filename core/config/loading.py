@@ -11,7 +11,14 @@ from pydantic_core import ErrorDetails
 
 from traind.core.config import references
 from traind.core.config.describe import section_at, sections
-from traind.core.config.reader import KeyPath, dotted, parse_scalar, read_file, read_text
+from traind.core.config.reader import (
+    NO_BREAK_SPACE,
+    KeyPath,
+    dotted,
+    parse_scalar,
+    read_file,
+    read_text,
+)
 from traind.core.config.schema import Settings
 from traind.core.errors import UsageError, suggestion
 
@@ -186,6 +193,9 @@ def _explain(errors: list[ErrorDetails], source: Source, templates: Mapping[KeyP
     for error in sorted(errors, key=lambda error: error["type"] != "extra_forbidden"):
         path = error["loc"]
         match error["type"]:
+            case "extra_forbidden" if "\N{NO-BREAK SPACE}" in str(path[-1]):
+                line = source.lines.get(path, 1)
+                return f"{source.file}:{line}: {NO_BREAK_SPACE}"
             case "extra_forbidden" | "invalid_key":
                 cause = "unknown key" + _nearest_key(path)
             case "missing":

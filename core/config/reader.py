@@ -10,6 +10,7 @@ import yaml
 
 from traind.core.errors import UsageError
 
+NO_BREAK_SPACE = "found a no-break space, as web pages have; type a plain space in its place"
 KeyPath = tuple[str | int, ...]
 
 MAX_FILE_BYTES = 1 << 20
@@ -82,7 +83,7 @@ def read_text(text: str, origin: str) -> Document:
             cause = "found a tab; YAML is indented with spaces"
         elif (odd := text.find("\N{NO-BREAK SPACE}")) >= 0:
             line = text.count("\n", 0, odd) + 1
-            cause = "found a no-break space, as web pages have; type a plain space in its place"
+            cause = NO_BREAK_SPACE
         raise UsageError(f"{origin}:{line}: {cause}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{origin}: not valid YAML: {error}") from None
