@@ -1,131 +1,132 @@
-"""Talks to a run, given its URL or its directory. A directory can be read with no daemon."""
+"""`traind.Client`: see and steer a run from Python. It imports no torch."""
 
-import asyncio
 import os
+import time
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Literal
 
-import httpx
+from traind.api.connection import Connection, Json, Reader, StoredRun, find_daemon
+from traind.api.views import Checkpoints, LearningRates, MetricHistory
+from traind.core.errors import TraindError, UnreachableError
+from traind.daemon.curation import curate_stored
+from traind.daemon.events import Event, EventKind
+from traind.daemon.journal import Command
+from traind.daemon.status import CheckpointRecord, Status
 
-from traind.api.views import Views
-from traind.core.errors import TraindError, UsageError
-from traind.core.rundir import TOKEN_VARIABLE, RunDirectory
-from traind.daemon.records import read_records
-from traind.daemon.status import stored_status
-
-Json = dict[str, Any]
-
-_CONNECT_SECONDS = 5.0
-_ANSWER_SECONDS = 60.0
-
-
-class Reader(Protocol):
-    """Each method returns the JSON of the route with its name."""
-
-    def status(self) -> Json: ...
-    def lr(self) -> Json: ...
-    def metrics(self) -> Json: ...
-    def history(self, name: str) -> Json: ...
-    def checkpoints(self) -> Json: ...
+_WAIT_SECONDS = 600.0
+_RECONNECT_SECONDS = 1.0
 
 
 class Client:
-    def __init__(self, url: str, token: str | None = None) -> None:
-        self._url = url.rstrip("/")
-        token = token or os.environ.get(TOKEN_VARIABLE, "").strip()
-        self._headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
-        # Proxy variables are ignored: a proxy cannot reach the node, and must not see the token.
-        self._http = httpx.Client(trust_env=False)
+    """`target` is a run directory or a daemon's URL.
 
-    def run_id(self) -> str | None:
-        """Who answers at this address. The token is not sent."""
-        try:
-            answer = self._http.get(f"{self._url}/healthz", timeout=_CONNECT_SECONDS).json()
-            return str(answer["run_id"])
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError):
+    A directory gives the token and the address, also after a restart, and with no daemon it can
+    still be read, rolled back and pinned. With a URL the token is `token` or `TRAIND_TOKEN`.
+
+    A command waits up to `wait` seconds, and returns its record, which is `done` or still
+    `pending`. One that is refused or fails raises `traind.TraindError`.
+    """
+
+    def __init__(self, target: str | os.PathLike[str], token: str | None = None) -> None:
+        self._target, self._token = os.fspath(target), token
+
+    def status(self) -> Status:
+        return Status.model_validate(self._reader().status())
+
+    def lr(self) -> LearningRates:
+        return LearningRates.model_validate(self._reader().lr())
+
+    def metrics(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self._reader().metrics().items()}
+
+    def history(
+        self, name: str, since_step: int = -1, max_points: int | None = None
+    ) -> MetricHistory:
+        return MetricHistory.model_validate(self._reader().history(name, since_step, max_points))
+
+    def checkpoints(self) -> list[CheckpointRecord]:
+        """Newest first."""
+        return Checkpoints.model_validate(self._reader().checkpoints()).checkpoints
+
+    def command(self, id: str) -> Command:
+        return Command.model_validate(self._daemon().ask("GET", f"/v1/commands/{_segment(id)}"))
+
+    def events(
+        self, after: str | None = None, kinds: Collection[EventKind] = ()
+    ) -> Iterator[Event]:
+        """Those after the id `after`: "0" gives all that are kept, and none only new ones.
+
+        It lasts through restarts of the daemon, until the run finishes, fails or is stopped.
+        """
+        while True:
+            state = None
+            try:
+                for kind, identifier, data in self._daemon().events(after):
+                    after = identifier or after
+                    if kind == "status":
+                        state = data["state"]
+                    elif data and (not kinds or kind in kinds):
+                        yield Event.model_validate(data)
+            except UnreachableError:
+                if "://" not in self._target:
+                    state = StoredRun(Path(self._target)).status()["state"]
+            if state in ("finished", "failed", "stopped"):
+                return
+            time.sleep(_RECONNECT_SECONDS)
+
+    def checkpoint(self, wait: float = _WAIT_SECONDS) -> Command:
+        return self._send("POST", "checkpoints", wait)
+
+    def pause(self, release: bool = False, wait: float = _WAIT_SECONDS) -> Command:
+        return self._send("POST", "pause", wait, {"release": release})
+
+    def resume(self, wait: float = _WAIT_SECONDS) -> Command:
+        return self._send("POST", "resume", wait)
+
+    def stop(self, wait: float = _WAIT_SECONDS) -> Command:
+        return self._send("POST", "stop", wait)
+
+    def scale_lr(self, scale: float, wait: float = _WAIT_SECONDS) -> Command:
+        return self._send("PUT", "lr", wait, {"scale": scale})
+
+    def evaluate(self, wait: float = _WAIT_SECONDS) -> Command:
+        return self._send("POST", "evaluate", wait)
+
+    def rollback(self, checkpoint: str, wait: float = _WAIT_SECONDS) -> Command:
+        stored = self._without_daemon("rollback", checkpoint)
+        return stored or self._send("POST", "rollback", wait, {"checkpoint": checkpoint})
+
+    def pin(self, checkpoint: str, wait: float = _WAIT_SECONDS) -> Command:
+        stored = self._without_daemon("pin", checkpoint)
+        return stored or self._send("PUT", f"checkpoints/{_segment(checkpoint)}/pin", wait)
+
+    def unpin(self, checkpoint: str, wait: float = _WAIT_SECONDS) -> Command:
+        stored = self._without_daemon("unpin", checkpoint)
+        return stored or self._send("DELETE", f"checkpoints/{_segment(checkpoint)}/pin", wait)
+
+    def _reader(self) -> Reader:
+        return find_daemon(self._target, self._token) or StoredRun(Path(self._target))
+
+    def _daemon(self) -> Connection:
+        if daemon := find_daemon(self._target, self._token):
+            return daemon
+        state = StoredRun(Path(self._target)).status()["state"]
+        raise UnreachableError(f"no daemon is running in {self._target}; the run is {state}")
+
+    def _send(self, method: str, route: str, wait: float, body: Json | None = None) -> Command:
+        answer = self._daemon().ask(method, f"/v1/{route}", {"wait": wait}, body)
+        return Command.model_validate(answer)
+
+    def _without_daemon(
+        self, kind: Literal["rollback", "pin", "unpin"], checkpoint: str
+    ) -> Command | None:
+        if find_daemon(self._target, self._token):
             return None
-
-    def status(self) -> Json:
-        return self._ask("GET", "/v1/status")
-
-    def lr(self) -> Json:
-        return self._ask("GET", "/v1/lr")
-
-    def metrics(self) -> Json:
-        return self._ask("GET", "/v1/metrics")
-
-    def history(self, name: str) -> Json:
-        return self._ask("GET", "/v1/metrics/history", {"name": name})
-
-    def checkpoints(self) -> Json:
-        return self._ask("GET", "/v1/checkpoints")
-
-    def command(self, route: str, wait: float, body: Json | None = None) -> Json:
-        return self._ask("POST", f"/v1/{route}", {"wait": wait}, body)
-
-    def _ask(
-        self, method: str, path: str, query: Json | None = None, body: Json | None = None
-    ) -> Json:
-        seconds = _ANSWER_SECONDS + (query or {}).get("wait", 0)
-        try:
-            response = self._http.request(
-                method,
-                self._url + path,
-                params=query,
-                json=body,
-                headers=self._headers,
-                timeout=httpx.Timeout(seconds, connect=_CONNECT_SECONDS),
-            )
-            answer: Json = response.json()
-        except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
-            raise UsageError(f"{self._url} is not a valid address: {error}") from None
-        except httpx.HTTPError as error:
-            raise TraindError(f"no daemon answers at {self._url}: {error}") from None
-        except ValueError:
-            raise TraindError(f"what answers at {self._url} is not traind") from None
-        if response.status_code == 401:
-            raise UsageError(
-                f"{self._url} wants the run's token. Name the run directory in place of the URL, "
-                f"or set {TOKEN_VARIABLE} to the text of RUN_DIR/token."
-            )
-        if response.is_error:
-            raise TraindError(answer.get("detail") or f"{self._url}: {response.reason_phrase}")
-        return answer
+        return curate_stored(Path(self._target), kind, checkpoint)
 
 
-class StoredRun:
-    def __init__(self, path: Path) -> None:
-        records = read_records(path)
-        self._views = Views(records, lambda: stored_status(records))
-
-    def status(self) -> Json:
-        return self._views.status().model_dump()
-
-    def lr(self) -> Json:
-        return self._views.lr().model_dump()
-
-    def metrics(self) -> Json:
-        metrics: Json = self.status()["metrics"]
-        return metrics
-
-    def history(self, name: str) -> Json:
-        return asyncio.run(self._views.history(name, -1, None)).model_dump()
-
-    def checkpoints(self) -> Json:
-        return self._views.checkpoints().model_dump()
-
-
-def find_daemon(target: str) -> Client | None:
-    if "://" in target:
-        return Client(target)
-    directory = RunDirectory(Path(target))
-    for address in directory.addresses():
-        client = Client(address.url, directory.token())
-        # A killed daemon leaves its address behind, and another run may have the port by now.
-        if client.run_id() == address.run_id:
-            return client
-    return None
-
-
-def open_reader(target: str) -> Reader:
-    return find_daemon(target) or StoredRun(Path(target))
+def _segment(identifier: str) -> str:
+    if not identifier.replace("-", "").isalnum():
+        raise TraindError(f"{identifier!r} is not an id")
+    return identifier

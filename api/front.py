@@ -6,7 +6,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from traind.api.guard import MAX_BODY_BYTES
 from traind.api.problems import problem
 from traind.api.routes import create_app
 from traind.daemon.cluster.peer import Answerer, Emit, Peer
@@ -49,11 +48,7 @@ class Front:
         return problem(503, f"this node is {daemon.state}; try again", {"Retry-After": "2"})
 
     async def _hand_on(self, leader: Peer, scope: Scope, receive: Receive, send: Send) -> None:
-        body = b""
-        async for chunk in Request(scope, receive).stream():
-            if len(body := body + chunk) > MAX_BODY_BYTES:
-                await problem(413, f"a body may have {MAX_BODY_BYTES} bytes")(scope, receive, send)
-                return
+        body = await Request(scope, receive).body()
         headers = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
         request = HttpRequest({key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}, body)
         parts: asyncio.Queue[object] = asyncio.Queue()

@@ -10,8 +10,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from traind.core.errors import DamageError
-from traind.daemon.commands import ConflictError
+from traind.core.errors import BusyError, ConflictError, DamageError, NotFoundError, well_formed
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -25,7 +24,7 @@ class Problem(BaseModel):
 def problem(
     status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any
 ) -> JSONResponse:
-    detail = detail.encode(errors="replace").decode()
+    detail = well_formed(detail)
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail).model_dump()
     return JSONResponse(body | members, status, headers, media_type=MEDIA_TYPE)
 
@@ -48,6 +47,14 @@ def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(ConflictError)
     async def conflict(_: Request, error: ConflictError) -> JSONResponse:
         return problem(409, str(error))
+
+    @app.exception_handler(NotFoundError)
+    async def not_found(_: Request, error: NotFoundError) -> JSONResponse:
+        return problem(404, str(error))
+
+    @app.exception_handler(BusyError)
+    async def busy(_: Request, error: BusyError) -> JSONResponse:
+        return problem(429, str(error), {"Retry-After": "5"})
 
     @app.exception_handler(OSError)
     @app.exception_handler(DamageError)

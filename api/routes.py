@@ -1,36 +1,38 @@
 """The REST API. It answers from the daemon's own state, so a busy or dead rank cannot slow it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
-from fastapi.responses import JSONResponse
-from fastapi.security import HTTPBearer
-from pydantic import BaseModel, ConfigDict, ValidationError
+from fastapi import APIRouter, FastAPI, Header, HTTPException, Query, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from pydantic import BaseModel
 
 from traind import __version__
-from traind.api.problems import documented, install_handlers, problem
+from traind.api.command_routes import command_routes
+from traind.api.events import MOST_STREAMS, Streams
+from traind.api.guard import BEARER
+from traind.api.problems import documented, install_handlers
+from traind.api.prometheus import MEDIA_TYPE, exposition
 from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, ProbeSteps, Views
-from traind.daemon.commands import Command, Commands
+from traind.core.errors import BusyError
+from traind.daemon.commands import Commands
+from traind.daemon.events import EventKind
+from traind.daemon.journal import Command
 from traind.daemon.run import Run
 from traind.daemon.status import Number, Status, live_status
 
 _LARGEST_STEP = 2**62
-_BEARER = Depends(HTTPBearer(auto_error=False))  # for the docs; `Guard` does the checking
+_READ_ERRORS = {401: "Beyond loopback, reading needs the token.", 422: "A parameter is invalid."}
+_KINDS = ("status", *get_args(EventKind))
+_KIND = "|".join(_KINDS)
 
-Wait = Annotated[
-    float, Query(ge=0, le=3600, description="Seconds to wait for the effect before answering 202.")
-]
+
+class CommandList(BaseModel):
+    commands: list[Command]
 
 
 class Health(BaseModel):
     run_id: str
     state: str
-
-
-class PauseBody(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    release: bool = False
 
 
 def create_app(run: Run, commands: Commands) -> FastAPI:
@@ -43,7 +45,8 @@ def create_app(run: Run, commands: Commands) -> FastAPI:
     install_handlers(app)
     app.include_router(_health_routes(run))
     app.include_router(_reading_routes(Views(run.records, lambda: live_status(run)), commands))
-    app.include_router(_command_routes(commands))
+    app.include_router(command_routes(commands))
+    app.include_router(_monitoring_routes(run))
     return app
 
 
@@ -66,9 +69,8 @@ def _health_routes(run: Run) -> APIRouter:
 
 
 def _reading_routes(views: Views, commands: Commands) -> APIRouter:
-    errors = {401: "Beyond loopback, reading needs the token.", 422: "A parameter is invalid."}
     router = APIRouter(
-        prefix="/v1", tags=["read"], dependencies=[_BEARER], responses=documented(errors)
+        prefix="/v1", tags=["read"], dependencies=[BEARER], responses=documented(_READ_ERRORS)
     )
 
     @router.get("/status")
@@ -111,67 +113,49 @@ def _reading_routes(views: Views, commands: Commands) -> APIRouter:
             raise HTTPException(404, f"there are no probes at step {step}")
         return found
 
+    @router.get("/commands")
+    async def all_commands() -> CommandList:
+        """Newest first, with those of earlier daemons."""
+        return CommandList(commands=commands.newest_first())
+
     @router.get("/commands/{id}", responses=documented({404: "No such command."}))
     async def command(id: str) -> Command:
         if (found := commands.find(id)) is None:
-            raise HTTPException(404, "this daemon has had no command with that id")
+            raise HTTPException(404, "the run has had no command with that id")
         return found
 
     return router
 
 
-def _command_routes(commands: Commands) -> APIRouter:
-    errors = {
-        401: "The token is missing or wrong.",
-        409: "The command makes no sense in the run's state.",
-        422: "A parameter or the body is invalid.",
-        503: "The command failed. The problem also has the members of its record.",
-    }
-    pending: dict[int | str, dict[str, Any]] = {
-        202: {"model": Command, "description": "Still pending. Poll `Location`."}
-    }
-    router = APIRouter(
-        prefix="/v1",
-        tags=["commands"],
-        dependencies=[_BEARER],
-        responses=documented(errors) | pending,
+def _monitoring_routes(run: Run) -> APIRouter:
+    router = APIRouter(tags=["monitor"], dependencies=[BEARER], responses=documented(_READ_ERRORS))
+    streams = Streams(run)
+    stream: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+    @router.get(
+        "/v1/events",
+        response_class=StreamingResponse,
+        responses=stream | documented({429: "Too many streams are open."}),
     )
+    async def events(
+        last_event_id: Annotated[
+            str | None, Header(pattern=r"^[0-9]{1,20}(-[0-9]{1,20})?$")
+        ] = None,
+        kinds: Annotated[str | None, Query(pattern=f"^({_KIND})(,({_KIND}))*$")] = None,
+        follow: bool = True,
+    ) -> Response:
+        """Server-sent events. `Last-Event-ID: 0` first gives all that are kept."""
+        if streams.open >= MOST_STREAMS:
+            raise BusyError(f"{MOST_STREAMS} streams are open already")
+        after = last_event_id or run.records.events.last_id
+        return StreamingResponse(
+            streams.stream(after, kinds.split(",") if kinds else _KINDS, follow),
+            media_type="text/event-stream",
+            headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"},
+        )
 
-    async def answer(command: Command, wait: float) -> Response:
-        await commands.wait(command, wait)
-        if command.state == "failed":
-            return problem(503, command.error or "", **command.model_dump())
-        if command.state == "pending":
-            return JSONResponse(
-                command.model_dump(), 202, {"Location": f"/v1/commands/{command.id}"}
-            )
-        return JSONResponse(command.model_dump())
-
-    @router.post("/checkpoints", response_model=Command)
-    async def checkpoint_now(wait: Wait = 30) -> Response:
-        """Done once the checkpoint is durable."""
-        return await answer(commands.checkpoint(), wait)
-
-    body = {"content": {"application/json": {"schema": PauseBody.model_json_schema()}}}
-
-    @router.post("/pause", response_model=Command, openapi_extra={"requestBody": body})
-    async def pause(request: Request, wait: Wait = 30) -> Response:
-        """Stop all ranks at one step and take a checkpoint. `release` also frees the device."""
-        # Read by hand, because `curl -d` sends JSON under the content type of a form.
-        try:
-            options = PauseBody.model_validate_json((await request.body()).strip() or b"{}")
-        except ValidationError as error:
-            cause = f'{error.errors()[0]["msg"]}; the body is {{"release": true}} or nothing'
-            raise HTTPException(422, cause) from None
-        return await answer(commands.pause(options.release), wait)
-
-    @router.post("/resume", response_model=Command)
-    async def resume(wait: Wait = 30) -> Response:
-        return await answer(commands.resume(), wait)
-
-    @router.post("/stop", response_model=Command)
-    async def stop(wait: Wait = 30) -> Response:
-        """Take a checkpoint and exit with code 0. It clears a pause."""
-        return await answer(commands.stop(), wait)
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        return Response(exposition(live_status(run)), media_type=MEDIA_TYPE)
 
     return router

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import errno
 import logging
+import re
 import signal
 import socket
+import ssl
 from collections.abc import Generator
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import uvicorn
 
@@ -16,6 +19,7 @@ from traind.api.guard import Guard, is_loopback
 from traind.core import process
 from traind.core.config.loading import Config
 from traind.core.rundir import RunDirectory
+from traind.core.store import write_file
 from traind.daemon.cluster.peer import Answerer
 from traind.daemon.cluster.place import find_place
 from traind.daemon.commands import Commands
@@ -29,6 +33,7 @@ log = logging.getLogger("traind")
 
 DEFAULT_PORT = 8470
 _LAST_ANSWERS_SECONDS = 2
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
 class _Server(uvicorn.Server):
@@ -47,10 +52,13 @@ class Observer(Protocol):
 async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -> int:
     """Returns the exit code."""
     place = find_place(config)
+    process.allow_many_files()
     directory = RunDirectory(config.run_dir, place.name)
     with directory.locked(place.is_alone), _listen(config) as listener:
         host, port = listener.getsockname()[:2]
-        daemon = Daemon(config, place, directory, _url(host, port), accept_changes)
+        tls = _set_up_tls(config, directory)
+        url = _url("https" if tls else "http", host, port)
+        daemon = Daemon(config, place, directory, url, accept_changes)
         front = Front(daemon)
         settings = uvicorn.Config(
             Guard(front, daemon.token, is_loopback(host)),
@@ -60,11 +68,12 @@ async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -
             ws="none",
             proxy_headers=False,
             timeout_graceful_shutdown=_LAST_ANSWERS_SECONDS,
+            **tls,
         )
         server = _Server(settings)
         serving = asyncio.create_task(server.serve([listener]))
         observer.started(daemon)
-        log.info("run directory %s, API at %s", directory.path, _url(host, port))
+        log.info("run directory %s, dashboard and API at %s", directory.path, url)
         _drain_on_signals(daemon.departure)
 
         def on_lead(run: Run, commands: Commands) -> Answerer:
@@ -103,6 +112,24 @@ def _drain_on_signals(departure: Departure) -> None:
     process.on_preemption(lambda received: loop.call_soon_threadsafe(handle, received))
 
 
+def _set_up_tls(config: Config, directory: RunDirectory) -> dict[str, Any]:
+    """Clients that are given the run directory trust the certificate that they find there."""
+    if (tls := config.settings.api.tls) is None:
+        return {}
+    certificate, key = (
+        config.folder / Path(name).expanduser() for name in (tls.certificate, tls.key)
+    )
+    try:
+        # With an empty password, a locked key is an error and not a prompt.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        public = _CERTIFICATE.findall(certificate.read_bytes())  # the key may be in the same file
+        write_file(directory.certificate_file, b"\n".join(public) + b"\n")
+    except OSError as error:
+        cause = f"cannot use {certificate} with the key {key}: {error}"
+        raise config.source.error(("api", "tls"), cause) from None
+    return {"ssl_certfile": certificate, "ssl_keyfile": key}
+
+
 def _listen(config: Config) -> socket.socket:
     api = config.settings.api
     if api.port is None:
@@ -133,7 +160,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url(host: str, port: int) -> str:
+def _url(scheme: str, host: str, port: int) -> str:
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

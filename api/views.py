@@ -16,7 +16,7 @@ from traind.daemon.status import CheckpointRecord, Number, Status
 
 class LearningRates(BaseModel):
     lr: dict[str, list[Number]]
-    scale: float = 1.0
+    scale: float
 
 
 class MetricHistory(BaseModel):
@@ -49,11 +49,14 @@ class Views:
     status: Callable[[], Status]
 
     def lr(self) -> LearningRates:
-        return LearningRates(lr=self.status().lr)
+        status = self.status()
+        return LearningRates(lr=status.lr, scale=status.lr_scale)
 
     def checkpoints(self) -> Checkpoints:
         newest_first = reversed(self.records.catalog.checkpoints)
-        return Checkpoints(checkpoints=[CheckpointRecord.of(entry) for entry in newest_first])
+        return Checkpoints(
+            checkpoints=[CheckpointRecord.of(entry, self.records) for entry in newest_first]
+        )
 
     async def history(self, name: str, since_step: int, max_points: int | None) -> MetricHistory:
         series = await self.records.history.series(name, since_step)

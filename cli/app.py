@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports what it needs, so the quick ones stay quick."""
+"""The `traind` command. Each subcommand imports what it needs, so the quick ones stay quick."""
 
 import json
 import sys
@@ -8,11 +8,14 @@ from typing import Annotated
 import typer
 
 from traind import __version__
+from traind.cli import watching
+from traind.cli.watching import AsJson
 from traind.core.errors import EXIT_FAILED, TraindError, UsageError
 
 app = typer.Typer(
     help="Train a PyTorch model so that it can be interrupted at any moment and resume bit for bit."
-    "\n\nStart with `traind init demo`, then `traind run demo/run.yaml`.",
+    "\n\nStart with `traind init demo`, then `traind run demo/run.yaml`. From another terminal,"
+    " `traind status demo/runs/run --watch` shows how it goes. `traind COMMAND --help` has more.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,13 +28,7 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Replace values, as in optimizer.lr=1e-3."),
 ]
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
-Target = Annotated[
-    str, typer.Argument(metavar="TARGET", help="A run directory, or a daemon's URL.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Wait = Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for the effect.")]
 CheckpointName = Annotated[str, typer.Option(metavar="ID|latest|best[:METRIC]")]
-_WAIT_SECONDS = 600.0
 
 
 def _print_version(wanted: bool) -> None:
@@ -70,6 +67,9 @@ def run(
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Resume although the training has changed.")
     ] = False,
+    json_logs: Annotated[
+        bool, typer.Option("--json-logs", help="Print each line of the log as a JSON object.")
+    ] = False,
 ) -> None:
     """Start the run, or resume it: it is always the same command.
 
@@ -83,7 +83,7 @@ def run(
     loaded = load_config(config, overrides or [])
     from traind.cli.running import run_config
 
-    run_config(loaded, accept_changes)
+    run_config(loaded, accept_changes, json_logs=json_logs)
 
 
 @app.command()
@@ -171,77 +171,7 @@ def verify(run_dir: RunDir) -> None:
     verify_checkpoints(run_dir)
 
 
-@app.command()
-def status(target: Target, as_json: AsJson = False) -> None:
-    """Show the run's state and progress."""
-    from traind.cli import remote
-
-    remote.show_status(target, as_json)
-
-
-@app.command()
-def lr(target: Target, as_json: AsJson = False) -> None:
-    """Show the learning rates that the next step will use."""
-    from traind.cli import remote
-
-    remote.show_lr(target, as_json)
-
-
-@app.command()
-def metrics(
-    target: Target,
-    name: Annotated[str | None, typer.Option(help="Show this metric's whole history.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show the latest value of each metric."""
-    from traind.cli import remote
-
-    remote.show_metrics(target, name, as_json)
-
-
-@app.command()
-def checkpoints(target: Target, as_json: AsJson = False) -> None:
-    """List the checkpoints, newest first."""
-    from traind.cli import remote
-
-    remote.show_checkpoints(target, as_json)
-
-
-@app.command()
-def pause(
-    target: Target,
-    release: Annotated[bool, typer.Option("--release", help="Also free the device.")] = False,
-    wait: Wait = _WAIT_SECONDS,
-    as_json: AsJson = False,
-) -> None:
-    """Pause after the current step, with a checkpoint. The pause survives a restart."""
-    from traind.cli import remote
-
-    remote.command(target, "pause", wait, as_json, {"release": release})
-
-
-@app.command()
-def resume(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
-    """End a pause."""
-    from traind.cli import remote
-
-    remote.command(target, "resume", wait, as_json)
-
-
-@app.command()
-def checkpoint(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
-    """Take a checkpoint now, and wait until it is durable."""
-    from traind.cli import remote
-
-    remote.command(target, "checkpoints", wait, as_json)
-
-
-@app.command()
-def stop(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
-    """Take a checkpoint and end the daemon. `traind run` goes on from there."""
-    from traind.cli import remote
-
-    remote.command(target, "stop", wait, as_json)
+app.registered_commands += watching.app.registered_commands
 
 
 def main() -> None:

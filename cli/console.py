@@ -1,9 +1,11 @@
 """What `traind run` shows: a progress bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
+import json
 import logging
 import sys
 import time
+from datetime import UTC, datetime
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -21,8 +23,9 @@ _STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
 
 
 class RunConsole(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, as_json: bool) -> None:
         super().__init__()
+        self._as_json = as_json
         self._terminal = Console(soft_wrap=True, highlight=False)
         self._live: Live | None = None
         self._run: Run | None = None
@@ -31,7 +34,9 @@ class RunConsole(logging.Handler):
     def follow(self, run: Run) -> None:
         self._run = run
         run.on_metrics = self._on_metrics
-        if sys.stdout.isatty() and not (self._live or self._terminal.is_dumb_terminal):
+        if sys.stdout.isatty() and not (
+            self._as_json or self._live or self._terminal.is_dumb_terminal
+        ):
             self._live = Live(
                 console=self._terminal,
                 get_renderable=self._bar,
@@ -56,6 +61,8 @@ class RunConsole(logging.Handler):
         if record.name != "traind.output" and record.levelno < logging.ERROR:
             line = f"{time.strftime('%H:%M:%S', time.localtime(record.created))} {line}"
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        if self._as_json:
+            line, stream = self._json(record), sys.stdout
         with contextlib.suppress(OSError, ValueError, SystemExit):  # the reader has gone away
             if self._live and stream.isatty():
                 if not getattr(record, "is_progress", False):
@@ -66,12 +73,26 @@ class RunConsole(logging.Handler):
                 encoding = stream.encoding or "utf-8"
                 print(line.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
+    def _json(self, record: logging.LogRecord) -> str:
+        run = self._run
+        members = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            "rank": getattr(record, "rank", None),
+            "run_id": run.records.run_id if run else None,
+        }
+        return json.dumps(members)
+
     def _on_metrics(self, metrics: dict[str, float]) -> None:
         assert self._run is not None
         progress = self._run.progress
         if any(name.startswith(("val", "test")) for name in metrics):
             log.info(
-                "step %d/%s  %s", progress.step, progress.total_steps or "?", text.pairs(metrics)
+                "step %d/%s  %s",
+                progress.step,
+                progress.total_steps or "?",
+                text.printable(text.pairs(metrics)),
             )
         elif "train/loss" in metrics and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS

@@ -1,70 +1,118 @@
 """The commands that ask a run something, or tell it something."""
 
+import csv
 import json
-from pathlib import Path
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
 
-from traind.api.client import Json, StoredRun, find_daemon, open_reader
+from traind.api.connection import Json, Reader, open_reader
 from traind.cli import text
-from traind.core.errors import TraindError, UsageError, suggestion
+from traind.core.errors import UnreachableError, UsageError, suggestion
+from traind.daemon.journal import Command
 
+_WATCH_SECONDS = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _DONE = {
     "pause": "paused",
     "resume": "resumed",
-    "checkpoints": "checkpoint saved",
+    "checkpoint": "checkpoint saved",
     "stop": "stopped",
+    "lr": "learning rate scaled",
+    "evaluate": "evaluated",
+    "rollback": "rolled back to the checkpoint",
+    "pin": "pinned the checkpoint",
+    "unpin": "unpinned the checkpoint",
 }
 
 
-def show_status(target: str, as_json: bool) -> None:
-    status = open_reader(target).status()
-    print(json.dumps(status) if as_json else _describe_status(status))
+def show_status(target: str, as_json: bool, watch: bool) -> None:
+    """A watch lasts through restarts of the daemon, until the run is over."""
+    has_answered = False
+    while True:
+        status: Json = {}
+        try:
+            status, has_answered = open_reader(target).status(), True
+            shown = json.dumps(status) if as_json else _describe_status(status)
+        except UnreachableError as error:
+            if not has_answered:
+                raise
+            shown = json.dumps({"error": str(error)}) if as_json else str(error)
+        if watch and not as_json:
+            shown = _CLEAR_SCREEN + shown if sys.stdout.isatty() else shown + "\n"
+        print(shown, flush=True)
+        if not watch or status.get("state") in ("finished", "failed", "stopped"):
+            return
+        time.sleep(_WATCH_SECONDS)
 
 
 def show_lr(target: str, as_json: bool) -> None:
     answer = open_reader(target).lr()
-    print(json.dumps(answer) if as_json else text.table(_lr_rows(answer["lr"])))
+    print(
+        json.dumps(answer)
+        if as_json
+        else text.table([*_lr_rows(answer["lr"]), ("scale", text.number(answer["scale"]))])
+    )
 
 
-def show_metrics(target: str, name: str | None, as_json: bool) -> None:
+def show_metrics(target: str, names: Sequence[str], as_json: bool, as_csv: bool) -> None:
+    if as_json and (as_csv or len(names) > 1):
+        raise UsageError("--json goes with one --name at most, and not with --csv")
     reader = open_reader(target)
-    if name is None:
-        answer = reader.metrics()
-        rows = [(key, text.number(value)) for key, value in sorted(answer.items())]
+    if as_json:
+        print(json.dumps(reader.history(names[0]) if names else reader.metrics()))
+    elif as_csv:
+        header, *rows = _history_rows(reader, names or sorted(reader.metrics()))
+        # A spreadsheet would take a name that starts like a formula for one.
+        header = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in header]
+        csv.writer(sys.stdout, lineterminator="\n").writerows([header, *rows])
+    elif names:
+        header, *rows = _history_rows(reader, names)
+        print(text.table([header, *([step, *map(text.number, rest)] for step, *rest in rows)]))
     else:
-        answer = reader.history(name)
-        rows = [
-            ("step", name),
-            *zip(answer["steps"], map(text.number, answer["values"]), strict=True),
-        ]
-        if not answer["steps"] and not as_json:
-            known = reader.metrics()
+        latest = [(name, text.number(value)) for name, value in sorted(reader.metrics().items())]
+        print(text.table(latest) or "no metrics yet")
+
+
+def _history_rows(reader: Reader, names: Sequence[str]) -> list[list[Any]]:
+    columns = []
+    for name in names:
+        history = reader.history(name)
+        if not history["steps"] and name not in (known := reader.metrics()):
             hint = suggestion(name, known) or f"; so far there are: {', '.join(known) or 'none'}"
             raise UsageError(f"the run has no metric '{name}'{hint}")
-    print(json.dumps(answer) if as_json else text.table(rows) or "no metrics yet")
+        columns.append(dict(zip(history["steps"], history["values"], strict=True)))
+    steps = sorted(set().union(*columns))
+    return [
+        ["step", *names],
+        *([step, *(each.get(step, "") for each in columns)] for step in steps),
+    ]
 
 
 def show_checkpoints(target: str, as_json: bool) -> None:
     answer = open_reader(target).checkpoints()
     rows = [
-        (entry["id"], entry["step"], text.size(entry["bytes"]), entry["reason"], entry["created"])
+        (
+            entry["id"],
+            entry["step"],
+            text.size(entry["bytes"]),
+            entry["reason"] + (", pinned" if entry["pinned"] else ""),
+            entry["created"],
+        )
         for entry in answer["checkpoints"]
     ]
     listing = text.table([("id", "step", "size", "reason", "created"), *rows])
     print(json.dumps(answer) if as_json else listing if rows else "no checkpoints yet")
 
 
-def command(target: str, route: str, wait: float, as_json: bool, body: Json | None = None) -> None:
-    client = find_daemon(target)
-    if client is None:
-        state = StoredRun(Path(target)).status()["state"]
-        raise TraindError(f"no daemon is running in {target}; the run is {state}")
-    record = client.command(route, wait, body)
+def show_command(command: Command, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(record))
-    elif record["state"] == "done":
-        print(f"{_DONE[route]} at step {record['step']}")
+        print(command.model_dump_json())
+    elif command.state == "done":
+        print(f"{_DONE[command.kind]} at step {command.step}")
     else:
-        print(f"accepted, and still pending after {wait:g} s (command {record['id']})")
+        print(f"accepted, and still pending (command {command.id})")
 
 
 def _lr_rows(rates: Json) -> list[tuple[str, str]]:
@@ -80,6 +128,8 @@ def _describe_status(status: Json) -> str:
         *((f"lr {name}", rates) for name, rates in _lr_rows(status["lr"])),
         *((k, text.number(v)) for k, v in status["metrics"].items() if not k.startswith("lr/")),
     ]
+    if status["lr_scale"] != 1:
+        rows.append(("lr scale", text.number(status["lr_scale"])))
     if rates := status["throughput"]:
         speed = (
             f"{rates['steps_per_second']:.3g} steps/s, {rates['samples_per_second']:.0f} samples/s"
@@ -100,4 +150,4 @@ def _describe_status(status: Json) -> str:
     if error := status["last_error"]:
         described += f"\nlast error, at step {error['step']}: {error['message']}"
         described += f"\n{error['traceback'].rstrip()}" if error["traceback"] else ""
-    return described
+    return text.printable(described)

@@ -30,10 +30,13 @@ _LOG_FILE_BYTES = 50 << 20
 
 
 def run_config(
-    config: Config, accept_changes: bool, watch: Callable[[Run], None] = lambda _: None
+    config: Config,
+    accept_changes: bool,
+    watch: Callable[[Run], None] = lambda _: None,
+    json_logs: bool = False,
 ) -> NoReturn:
     process.set_name("traind")
-    console, log_file = RunConsole(), _LogFile()
+    console, log_file = RunConsole(json_logs), _LogFile()
     # Printing has a thread of its own, so that a stalled terminal or disk cannot stall the daemon.
     records: queue.Queue[logging.LogRecord] = queue.Queue(_QUEUED_RECORDS)
     printer = logging.handlers.QueueListener(records, log_file, console)

@@ -1,7 +1,10 @@
 """Numbers and tables as a person reads them."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def number(value: float | str) -> str:
@@ -24,7 +27,12 @@ def pairs(values: Mapping[str, float | str]) -> str:
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
+def printable(text: str) -> str:
+    """What a run says must not drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0]).strip("'"), text)
+
+
 def table(rows: Iterable[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

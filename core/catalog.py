@@ -48,6 +48,7 @@ class Checkpoint:
     created: str
     progress: Progress
     origin: Origin
+    lr_scale: float
     goodput: dict[str, float]
     files: frozenset[str]
 
@@ -162,6 +163,7 @@ class Catalog:
             created=manifest.created,
             progress=manifest.progress,
             origin=manifest.origin,
+            lr_scale=manifest.lr_scale,
             goodput=manifest.goodput,
             files=frozenset(manifest.files),
         )

@@ -25,6 +25,27 @@ class DamageError(TraindError):
     """Stored bytes are missing, or are not the ones that were written."""
 
 
+class ConflictError(TraindError):
+    """A command makes no sense in the run's state."""
+
+
+class BusyError(TraindError):
+    """There is too much to do already. It may work later."""
+
+
+class NotFoundError(UsageError):
+    pass
+
+
+class UnreachableError(TraindError):
+    """No daemon answers."""
+
+
+def well_formed(text: str) -> str:
+    """Without the lone surrogates that odd file names bring, which JSON in UTF-8 cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A clause that names the nearest of `known`, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -81,6 +81,7 @@ class Manifest(BaseModel):
     reason: str
     progress: Progress
     origin: Origin
+    lr_scale: float = 1.0
     metadata: dict[str, Any] = {}
     goodput: dict[str, float]
     state: dict[str, Any]

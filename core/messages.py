@@ -6,12 +6,14 @@ from typing import Literal
 from traind.core.config.loading import Config
 from traind.core.manifest import Origin, Reason, Shard
 from traind.core.probes import ProbeSet
-from traind.core.progress import Detour, Progress
+from traind.core.progress import Progress
+from traind.core.steering import Place, Steering
 
 SLOTS = 2
 """Each rank has this many snapshot buffers. The same slot on every rank holds one snapshot."""
 
-Action = Literal["snapshot", "pause", "resume", "exit"]
+Action = Literal["snapshot", "pause", "resume", "exit", "scale", "evaluate"]
+STAGING_ACTIONS = ("snapshot", "pause", "exit")
 
 
 # Daemon to fork server, and back
@@ -36,7 +38,7 @@ class Plan:
     accept_changes: bool
     resume: FromCheckpoint | FromMemory | None
     paused: bool
-    detours: tuple[Detour, ...]
+    steering: Steering
 
 
 @dataclass(frozen=True)
@@ -115,12 +117,13 @@ class Grant:
 
 @dataclass(frozen=True)
 class Order:
-    """`resume` is answered by `Resumed`, and the others by the `Staged` that lists their id."""
+    """Those that stage are answered by the `Staged` that lists their id, the rest by `Obeyed`."""
 
     id: int
     action: Action
     reason: Reason | None = None
     """Why the snapshot is to become a checkpoint. Without one it stays in memory."""
+    scale: float = 1.0
 
 
 # Ranks to daemon
@@ -169,8 +172,9 @@ class Deferred:
 
 
 @dataclass(frozen=True)
-class Resumed:
-    order: int
+class Obeyed:
+    order: Order
+    place: Place
 
 
 @dataclass(frozen=True)

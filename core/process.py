@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 from collections.abc import Callable, Iterator
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 STACK_DUMP_SIGNAL = signal.SIGUSR2
 
+_MANY_FILES = 1 << 16
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,6 +40,12 @@ def adopt_orphans() -> None:
 def set_name(name: str) -> None:
     """Set the name that `ps` and `top` show. Forked processes share one command line."""
     _prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
+
+
+def allow_many_files() -> None:
+    """At the usual limit of 1,024, a crowd of clients could leave none for starting ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MANY_FILES)), hard))
 
 
 def kill_group(leader: int) -> None:

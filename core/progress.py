@@ -29,6 +29,7 @@ class Progress:
     infinite_weights: list[str] = field(default_factory=list)
     """Those that the run started with, to forbid a transition, say. Any others are damage."""
     lr: dict[str, list[float]] = field(default_factory=dict)
+    """As the schedule has it for the next step, before any scale."""
     metrics: dict[str, float] = field(default_factory=dict)
     best: dict[str, tuple[int, float]] = field(default_factory=dict)
     """The step and the value, by `metric:mode`."""
@@ -51,16 +52,3 @@ def total_steps(train: TrainConfig, steps_per_epoch: int | None, step_offset: in
 
 def is_multiple(count: int, every: int | None) -> bool:
     return every is not None and count > 0 and count % every == 0
-
-
-@dataclass(frozen=True)
-class Detour:
-    """What a rollback decided: from `step` on, pass over all data before this place."""
-
-    step: int
-    epoch: int
-    position: int
-
-    def covers(self, progress: Progress) -> bool:
-        place = progress.epoch, progress.position
-        return progress.step >= self.step and place < (self.epoch, self.position)

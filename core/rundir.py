@@ -37,6 +37,7 @@ class RunDirectory:
         self.path = path.absolute()
         self.node = self.path / "nodes" / (node_name or socket.gethostname())
         self.token_file = self.path / "token"
+        self.certificate_file = self.path / "certificate.pem"
         self.log_file = self.node / "traind.log"
         self.history_cache = self.node / "metrics.sqlite"
         self.default_store = str(self.path / _DEFAULT_STORE)
@@ -50,7 +51,13 @@ class RunDirectory:
         """Hold this node's lock. If no run comes to live here, leave no trace of the attempt."""
         made = [
             path
-            for path in (self.token_file, self._lock_file, self.node, *self.node.parents)
+            for path in (
+                self.token_file,
+                self.certificate_file,
+                self._lock_file,
+                self.node,
+                *self.node.parents,
+            )
             if not path.exists() and is_alone  # other nodes may be using the token
         ]
         try:

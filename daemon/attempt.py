@@ -15,7 +15,6 @@ from traind.daemon.crew import ask_all, start_ranks
 from traind.daemon.journal import Pause
 from traind.daemon.leader import Leader
 from traind.daemon.link import ChildDied
-from traind.daemon.orders import Answer
 from traind.daemon.policies import Watchdog
 from traind.daemon.run import Run
 
@@ -98,7 +97,8 @@ class Attempt:
         notice = run.first_notice
         waited = 0.0 if notice is None else time.monotonic() - notice
         leaving = self._reason_to_leave()
-        if run.fatal or (leaving and not self.was_ready):
+        goes_back = run.wanted_return and run.wanted_return.is_checked and not leaving
+        if run.fatal or goes_back or (leaving and not self.was_ready):
             self._end(Left())
         elif run.roster.lost:
             self._end(Broke("crash", "a node was lost"))
@@ -145,9 +145,10 @@ class Attempt:
                 run.goodput.spend("blocked", at_most=message.seconds)
                 leader.take_snapshot(message)
                 self._grant()
-            case m.Resumed(order):
-                run.phase = "running"
-                leader.orders.answer([order], Answer(run.progress.step))
+            case m.Obeyed(order, place):
+                if order.action == "resume":
+                    run.phase = "running"
+                leader.obeyed(order, place)
             case m.Started(pid):
                 run.workers[rank] = pid
             case m.Ready(progress, notes):
@@ -197,9 +198,12 @@ class Attempt:
         else:
             source = "memory" if isinstance(resume, m.FromMemory) else f"checkpoint {resume.id}"
             log.info("resumed at %s from %s", place, source)
+        if resume or run.restarts:
+            run.records.events.add("restart", progress.step, f"resumed at {place}")
+        run.wake()
         if self._plan.paused:
             log.info("the run is paused; `traind resume` goes on")
-        if (detours := self._plan.detours) and not run.restarts:
+        if (detours := self._plan.steering.detours) and not run.restarts:
             log.warning(
                 "after a rollback to step %d, this run leaves out the data from there to sample %d "
                 "of epoch %d. To train on all of it, start a new run with another run_dir",
@@ -232,7 +236,9 @@ class Attempt:
             run.goodput.switch("paused" if waiting == "pause" else "blocked")
         elif run.goodput.activity in ("paused", "blocked"):
             run.goodput.switch("useful")
-        run.phase = "paused" if waiting == "pause" else "running"
+        before, run.phase = run.phase, "paused" if waiting == "pause" else "running"
+        if run.phase != before:
+            run.wake()
 
     def _on_divergence(self, diverged: m.Diverged) -> None:
         if diverged.action in ("rollback", "fail"):

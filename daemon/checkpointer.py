@@ -53,7 +53,8 @@ class Checkpointer:
     def save(self, staged: Staged, reason: Reason) -> Saving:
         """The slot stays pinned until the task ends, which bounds the queue by the slots."""
         self._slots.pin(staged.slot)
-        task = asyncio.create_task(self._save(staged, reason))
+        scale = self._records.journal.steering.scale_at(staged.progress.step)
+        task = asyncio.create_task(self._save(staged, reason, scale))
         self._track(task)
         return task
 
@@ -67,10 +68,12 @@ class Checkpointer:
         # Failures are reported where they happen, whether or not a command waits for this task.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    async def _save(self, staged: Staged, reason: Reason) -> Checkpoint:
+    async def _save(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
         try:
             async with self._turn:
-                checkpoint = await self._existing(staged) or await self._persist(staged, reason)
+                checkpoint = await self._existing(staged) or await self._persist(
+                    staged, reason, scale
+                )
         except SaveError as error:
             message = f"the checkpoint of step {staged.progress.step} failed: {error}"
             poisoned = isinstance(error, PoisonedError)
@@ -106,13 +109,13 @@ class Checkpointer:
             return None
         return newest
 
-    async def _persist(self, staged: Staged, reason: Reason) -> Checkpoint:
+    async def _persist(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
         delays = list(
             _PATIENT_RETRY_SECONDS if reason in ("best", "milestone") else _QUICK_RETRY_SECONDS
         )
         while True:
             try:
-                checkpoint = await self._write_and_commit(staged, reason)
+                checkpoint = await self._write_and_commit(staged, reason, scale)
                 break
             except (SaveError, ChildDied, OSError) as error:
                 with contextlib.suppress(OSError):  # on a full disk, the remains are in the way
@@ -127,13 +130,14 @@ class Checkpointer:
                 log.warning("writing step %d again: %s", staged.progress.step, error)
                 await asyncio.sleep(delays.pop(0))
         log.info("checkpoint %s at step %d (%s)", checkpoint.id, staged.progress.step, reason)
+        self._records.events.add("checkpoint", staged.progress.step, f"{checkpoint.id} ({reason})")
         try:
             await self._records.in_thread(self._prune)
         except OSError as error:
             self._run.note_failure("storage", f"cannot remove old checkpoints: {error}")
         return checkpoint
 
-    async def _write_and_commit(self, staged: Staged, reason: Reason) -> Checkpoint:
+    async def _write_and_commit(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
         records = self._records
         await records.flush()  # no checkpoint may be ahead of the journal or the history
         self._serial += 1
@@ -157,6 +161,7 @@ class Checkpointer:
                 reason=reason,
                 progress=staged.progress,
                 origin=staged.origin,
+                lr_scale=scale,
                 metadata=staged.origin.config.get("checkpoint", {}).get("metadata", {}),
                 goodput=goodput,
                 **merge_shards(shards),
@@ -176,5 +181,8 @@ class Checkpointer:
         progress = [checkpoint.progress for checkpoint in catalog.checkpoints]
         reach = rollback_reach(settings.recovery)
         kept = retention.kept(progress, settings.checkpoint, reach)
-        catalog.forget([c.id for index, c in enumerate(catalog.checkpoints) if index not in kept])
+        unwanted = {c.id for index, c in enumerate(catalog.checkpoints) if index not in kept}
+        wish = self._run.wanted_return
+        catalog.forget(unwanted - self._records.journal.pins - {wish and wish.target.id})
         self._records.sweep()
+        self._records.events.flush()

@@ -5,39 +5,30 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Coroutine
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel
-
-from traind.core.errors import TraindError
-from traind.daemon.journal import Pause, Resume, now
+from traind.core.errors import BusyError, ConflictError, TraindError
+from traind.daemon import curation
+from traind.daemon.journal import Command, CommandKind, Finished, Pause, Resume, now
 from traind.daemon.orders import Answer, Orders
-from traind.daemon.run import Run
+from traind.daemon.run import ReturnWish, Run
 
 log = logging.getLogger("traind")
 
 _KEPT_COMMANDS = 10_000
-Kind = Literal["checkpoint", "pause", "resume", "stop"]
-
-
-class Command(BaseModel):
-    id: str
-    kind: Kind
-    time: str
-    state: Literal["pending", "done", "failed"] = "pending"
-    step: int | None = None
-    error: str | None = None
-
-
-class ConflictError(Exception):
-    """The command makes no sense in the run's state."""
+_MOST_PENDING = 1000
+_RECORDING_SECONDS = 2.0
 
 
 class Commands:
     def __init__(self, run: Run, orders: Orders) -> None:
         self._run, self._orders = run, orders
-        self._known: dict[str, Command] = {}
+        events = (entry.event for entry in run.records.journal.entries)
+        self._known = {e.command.id: e.command for e in events if isinstance(e, Finished)}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def newest_first(self) -> list[Command]:
+        return list(reversed(self._known.values()))
 
     def find(self, identifier: str) -> Command | None:
         return self._known.get(identifier)
@@ -79,6 +70,41 @@ class Commands:
             run.leaving = "stop"
         return self._start("stop", self._stopped())
 
+    def scale_lr(self, scale: float) -> Command:
+        self._refuse_if_ending("scale the learning rate")
+        return self._start(
+            "lr", self._obeyed(self._orders.issue("scale", scale=scale)), scale=scale
+        )
+
+    def evaluate(self) -> Command:
+        self._refuse_if_ending("evaluate")
+        if self._run.config.settings.data.val is None:
+            raise ConflictError("cannot evaluate: the config has no data.val")
+        if self._run.is_released:
+            raise ConflictError("cannot evaluate: the pause has freed the device")
+        return self._start("evaluate", self._obeyed(self._orders.issue("evaluate")))
+
+    def rollback(self, identifier: str) -> Command:
+        run = self._run
+        self._refuse_if_ending("roll back")
+        target = curation.find_checkpoint(run.records, identifier)
+        curation.abandoned_by(run.records, target)
+        if run.wanted_return:
+            raise ConflictError("cannot roll back: another rollback is under way")
+        run.wanted_return = ReturnWish(target)
+        return self._start("rollback", self._returned(run.wanted_return), checkpoint=identifier)
+
+    def pin(self, identifier: str, pinned: bool) -> Command:
+        self._refuse_if_ending("pin a checkpoint")
+        target = curation.find_checkpoint(self._run.records, identifier)
+
+        async def effect() -> int:
+            await curation.pin(self._run.records, target, pinned)
+            await self._make_durable()
+            return target.progress.step
+
+        return self._start("pin" if pinned else "unpin", effect(), checkpoint=identifier)
+
     async def close(self) -> None:
         """The run has ended: fail whatever still waits for it."""
         if tasks := list(self._tasks.values()):
@@ -90,9 +116,11 @@ class Commands:
     def _refuse_if_ending(self, verb: str) -> None:
         if self._run.leaving or self._run.outcome:
             raise ConflictError(f"cannot {verb}: the run is {self._run.state}")
+        if len(self._tasks) >= _MOST_PENDING and verb != "stop":
+            raise BusyError(f"cannot {verb}: {_MOST_PENDING} commands are pending")
 
-    def _start(self, kind: Kind, effect: Coroutine[Any, Any, int]) -> Command:
-        command = Command(id=secrets.token_hex(8), kind=kind, time=now())
+    def _start(self, kind: CommandKind, effect: Coroutine[Any, Any, int], **about: Any) -> Command:
+        command = Command(id=secrets.token_hex(8), kind=kind, time=now(), **about)
         self._known[command.id] = command
         if len(self._known) > _KEPT_COMMANDS:
             del self._known[next(iter(self._known))]
@@ -101,13 +129,56 @@ class Commands:
         return command
 
     async def _follow(self, command: Command, effect: Coroutine[Any, Any, int]) -> None:
+        result = command.model_copy()
         try:
-            command.step = await effect
-            command.state = "done"
-        except (TraindError, asyncio.CancelledError) as error:
-            command.state, command.error = "failed", str(error) or "the run ended first"
+            try:
+                result.step, result.state = await effect, "done"
+            except (TraindError, asyncio.CancelledError) as error:
+                result.state, result.error = "failed", str(error) or "the run ended first"
+            await self._record(result)
         finally:
+            command.state, command.step, command.error = result.state, result.step, result.error
             del self._tasks[command.id]
+
+    async def _record(self, command: Command) -> None:
+        run, records = self._run, self._run.records
+        about = command.checkpoint or command.scale
+        text = f"{command.kind} {about}" if about else command.kind
+        if command.error:
+            records.events.add("command", run.progress.step, f"{text}: {command.error}", "warning")
+        else:
+            records.events.add("command", command.step or 0, text)
+            if command.kind in ("lr", "pin", "unpin"):
+                log.info("%s, at step %d", text, command.step)
+        if records.is_claimed and not run.fatal:
+            records.record(Finished(command=command))
+            with contextlib.suppress(OSError, TraindError):  # a later flush will report the store
+                await asyncio.wait_for(asyncio.shield(self._flush()), _RECORDING_SECONDS)
+
+    def _flush(self) -> asyncio.Task[None]:
+        flushing = asyncio.create_task(self._run.records.flush())
+        flushing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return flushing
+
+    async def _obeyed(self, order: asyncio.Future[Answer]) -> int:
+        step = (await order).step
+        await self._make_durable()
+        return step
+
+    async def _returned(self, wish: ReturnWish) -> int:
+        run = self._run
+        try:
+            await curation.check_intact(run.records, wish.target)
+        except TraindError:
+            run.wanted_return = None
+            raise
+        wish.is_checked = True
+        run.wake()
+        await run.until(lambda: run.wanted_return is not wish)
+        if wish.error:
+            raise wish.error
+        await self._make_durable()
+        return wish.target.progress.step
 
     async def _checkpointed(self, order: asyncio.Future[Answer]) -> int:
         if (await order).nothing_to_save:

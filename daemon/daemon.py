@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -19,15 +20,23 @@ from traind.daemon.cluster.place import Place
 from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
 from traind.daemon.commands import Commands
 from traind.daemon.departure import Departure
+from traind.daemon.events import Level
+from traind.daemon.journal import FencedError
 from traind.daemon.leader import Leader
+from traind.daemon.log_tap import tapping_log
 from traind.daemon.node import Node
 from traind.daemon.records import open_records
 from traind.daemon.run import Run
+from traind.daemon.status import live_status
 from traind.daemon.supervisor import Supervisor
+from traind.daemon.webhook import call_webhook
 
 log = logging.getLogger("traind")
 
 T = TypeVar("T")
+_LAST_ENTRY_SECONDS = 2.0
+_LEVELS: dict[int, Level] = {logging.WARNING: "warning", logging.ERROR: "error"}
+
 OnLead = Callable[[Run, Commands], Answerer]
 
 
@@ -89,7 +98,17 @@ class Daemon:
                         code = await self._lead(lead, on_lead)
         finally:
             await self._node.forker.close()
+        await self._tell_webhook(code)
         return code
+
+    async def _tell_webhook(self, code: int) -> None:
+        """The leader tells how the run ended, and any node that it was preempted."""
+        url, run = self.config.settings.api.webhook, self.run
+        outcome = run.outcome if run else "preempted" if code == EXIT_PREEMPTED else None
+        is_old_news = outcome == "finished" and not self.has_begun
+        if url and outcome and outcome != "stopped" and not is_old_news:
+            status = live_status(run).model_dump() if run else self.pulse and self.pulse.status
+            await call_webhook(url, outcome, self._place.name, status or {})
 
     async def _unless_leaving(self, election: Election) -> Lead | Follow | Ended:
         holding = asyncio.create_task(election.hold())
@@ -118,10 +137,12 @@ class Daemon:
         if lead:
             gate = Gate(run, leader, lead.lease, self.token, address, serve_http, self.checkpoint)
             gate.open(lead.listener)
-        try:
+        with tapping_log(functools.partial(_note_line, run)):
             code = await Supervisor(run, leader).run()
-        finally:
             await self._commands.close()
+            await _record_last_entries(run)
+        run.is_over = True
+        records.events.wake()
         starts_anew = run.outcome is None
         if gate:
             await gate.close(run.outcome, code)
@@ -148,6 +169,20 @@ class Daemon:
                 self.directory.publish(Address(self._url, os.getpid(), run_id), not is_shared)
                 if pulse.is_stored and not is_shared:
                     self.directory.link_store(StoreLink(run_id, self._store))
+
+
+def _note_line(run: Run, record: logging.LogRecord) -> None:
+    level = _LEVELS.get(record.levelno, "info")
+    run.records.events.add("log", run.progress.step, record.getMessage(), level)
+
+
+async def _record_last_entries(run: Run) -> None:
+    if run.records.is_claimed and run.outcome and not run.fatal:
+        try:
+            await asyncio.wait_for(run.records.flush(), _LAST_ENTRY_SECONDS)
+        except (OSError, FencedError) as failure:
+            log.warning("cannot record how the run ended: %s", str(failure) or "the store is slow")
+    await asyncio.sleep(0)  # the last lines of the log reach the events
 
 
 def _writing(work: Callable[[], T]) -> T:

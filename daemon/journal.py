@@ -9,20 +9,22 @@ import re
 import secrets
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from traind.core import documents
 from traind.core.catalog import commit_order
 from traind.core.errors import DamageError, TraindError
-from traind.core.progress import Detour
+from traind.core.steering import Detour, Place, Steering
 from traind.core.store import Store
 
 log = logging.getLogger("traind")
 
 FOLDER = "journal"
+_READERS = 8
 _KEY = re.compile(rf"{FOLDER}/(\d+)\.json")
 
 FailureKind = Literal[
@@ -50,6 +52,22 @@ class Failure(BaseModel):
     traceback: str | None = None
 
 
+CommandKind = Literal[
+    "checkpoint", "pause", "resume", "stop", "lr", "evaluate", "rollback", "pin", "unpin"
+]
+
+
+class Command(BaseModel):
+    id: str
+    kind: CommandKind
+    time: str
+    state: Literal["pending", "done", "failed"] = "pending"
+    step: int | None = None
+    error: str | None = None
+    scale: float | None = None
+    checkpoint: str | None = None
+
+
 class Start(BaseModel):
     kind: Literal["start"] = "start"
 
@@ -72,10 +90,44 @@ class Resume(BaseModel):
 
 
 class Rollback(BaseModel):
+    """The daemon's own, after a divergence."""
+
     kind: Literal["rollback"] = "rollback"
     failed_step: int
     detour: Detour
     abandoned: list[str]
+
+
+class Return(BaseModel):
+    """A rollback on request."""
+
+    kind: Literal["return"] = "return"
+    checkpoint: str
+    step: int
+    lr_scale: float
+    abandoned: list[str]
+
+
+class Rescale(BaseModel):
+    kind: Literal["scale"] = "scale"
+    step: int
+    scale: float
+
+
+class Evaluate(BaseModel):
+    kind: Literal["evaluate"] = "evaluate"
+    place: Place
+
+
+class Pin(BaseModel):
+    kind: Literal["pin"] = "pin"
+    checkpoint: str
+    pinned: bool
+
+
+class Finished(BaseModel):
+    kind: Literal["command"] = "command"
+    command: Command
 
 
 class End(BaseModel):
@@ -86,7 +138,19 @@ class End(BaseModel):
     error: Failure | None
 
 
-Event = Start | Takeover | Pause | Resume | Rollback | End
+Decision = (
+    Start
+    | Takeover
+    | Pause
+    | Resume
+    | Rollback
+    | Return
+    | Rescale
+    | Evaluate
+    | Pin
+    | Finished
+    | End
+)
 
 
 class Entry(BaseModel):
@@ -94,7 +158,7 @@ class Entry(BaseModel):
     generation: int
     daemon: str
     time: str
-    event: Event
+    event: Decision = Field(discriminator="kind")
 
 
 def now() -> str:
@@ -108,50 +172,73 @@ class Journal:
         self._store = store
         self._daemon = secrets.token_hex(8)
         self._unwritten: deque[Entry] = deque()
-        self._next_number = 1
         self.outer_fence: Callable[[], None] = lambda: None
         """Raises `FencedError` when this daemon no longer leads its cluster."""
         self.entries: list[Entry] = []
-        for key in store.list(FOLDER):
-            if match := _KEY.fullmatch(key):
-                self._next_number = int(match[1]) + 1
-                try:
-                    self.entries.append(documents.read(store, key, Entry))
-                except DamageError as error:
-                    log.warning("%s; the decision that it recorded is lost", error)
-
-    @property
-    def pause(self) -> Pause | None:
+        self.pause: Pause | None = None
         """The pause that is in force."""
-        for entry in reversed(self.entries):
-            match entry.event:
-                case Pause():
-                    return entry.event
-                case Resume() | End(state="finished"):
-                    return None
-        return None
+        self.steering = Steering()
+        self.rollbacks: list[Rollback] = []
+        self.pins: frozenset[str] = frozenset()
+        self.last_end: End | None = None
+        """How the last daemon ended, unless it was killed."""
+        self._abandoned: set[str] = set()
+        self._takeovers: list[tuple[int, tuple[int, ...]]] = []
 
-    @property
-    def rollbacks(self) -> list[Rollback]:
-        return [entry.event for entry in self.entries if isinstance(entry.event, Rollback)]
+        matches = [match for match in map(_KEY.fullmatch, store.list(FOLDER)) if match]
+        self._next_number = int(matches[-1][1]) + 1 if matches else 1
+        with ThreadPoolExecutor(_READERS) as readers:
+            for entry in readers.map(self._read, (match[0] for match in matches)):
+                if entry:
+                    self._apply(entry)
+
+    def _read(self, key: str) -> Entry | None:
+        try:
+            return documents.read(self._store, key, Entry)
+        except DamageError as error:
+            log.warning("%s; the decision that it recorded is lost", error)
+            return None
+
+    def _apply(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        match event := entry.event:
+            case Start():
+                self.last_end = None
+            case Takeover():
+                self._takeovers.append((entry.generation, commit_order(event.newest or "0")))
+            case Pause() | Resume():
+                self.pause = event if isinstance(event, Pause) else None
+            case Rollback():
+                self._abandoned.update(event.abandoned)
+                self.rollbacks.append(event)
+                self.steering = self.steering.diverted(event.detour)
+            case Return():
+                self._abandoned.update(event.abandoned)
+                self.rollbacks = [each for each in self.rollbacks if each.detour.step <= event.step]
+                self.steering = self.steering.returned(event.step, event.lr_scale)
+            case Rescale():
+                self.steering = self.steering.scaled(event.step, event.scale)
+            case Evaluate():
+                self.steering = self.steering.evaluated(event.place)
+            case Pin():
+                named = {event.checkpoint}
+                self.pins = self.pins | named if event.pinned else self.pins - named
+            case End():
+                self.last_end = event
+                self.pause = None if event.state == "finished" else self.pause
 
     def is_void(self, checkpoint: str) -> bool:
         """Whether a rollback abandoned it, or a daemon committed it after it had been replaced."""
         order = commit_order(checkpoint)
-        for entry in self.entries:
-            match entry.event:
-                case Rollback(abandoned=abandoned) if checkpoint in abandoned:
-                    return True
-                case Takeover(newest=newest) if order[0] < entry.generation:
-                    if newest is None or order > commit_order(newest):
-                        return True
-        return False
+        return checkpoint in self._abandoned or any(
+            order[0] < generation and order > newest for generation, newest in self._takeovers
+        )
 
-    def append(self, run_id: str, generation: int, event: Event) -> None:
+    def append(self, run_id: str, generation: int, event: Decision) -> None:
         entry = Entry(
             run_id=run_id, generation=generation, daemon=self._daemon, time=now(), event=event
         )
-        self.entries.append(entry)
+        self._apply(entry)
         self._unwritten.append(entry)
 
     def flush(self) -> None:

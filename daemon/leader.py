@@ -6,10 +6,11 @@ import time
 
 from traind.core.errors import TraindError
 from traind.core.manifest import STREAM_READERS, Reason
-from traind.core.messages import SLOTS, FromCheckpoint, FromMemory, Staged
+from traind.core.messages import SLOTS, STAGING_ACTIONS, FromCheckpoint, FromMemory, Order, Staged
+from traind.core.steering import Place
 from traind.daemon.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
 from traind.daemon.cluster.roster import Member
-from traind.daemon.journal import FencedError
+from traind.daemon.journal import Evaluate, FencedError, Rescale
 from traind.daemon.node import Node
 from traind.daemon.orders import Answer, Orders
 from traind.daemon.policies import SnapshotClock
@@ -60,7 +61,7 @@ class Leader:
 
     def ask_for_due_snapshot(self) -> None:
         now, retry_at = time.monotonic(), self.checkpointer.retry_at
-        if self.orders.open:
+        if self.orders.want_snapshot:
             return
         wants_checkpoint = self.clock.checkpoint_is_due(now) or (retry_at and now >= retry_at)
         if wants_checkpoint and not self.checkpointer.is_busy:
@@ -77,12 +78,20 @@ class Leader:
         if staged.progress.step > 0 and not self._slots_are_sized:  # now the optimizer has state
             self._size_slots(staged.bytes)
 
+    def obeyed(self, order: Order, place: Place) -> None:
+        """Recorded at once, so that no later checkpoint can be committed without it."""
+        if order.action == "scale":
+            self._run.records.record(Rescale(step=place[0], scale=order.scale))
+        elif order.action == "evaluate":
+            self._run.records.record(Evaluate(place=place))
+        self.orders.answer([order.id], Answer(place[0]))
+
     def save_from_memory(self, reason: Reason) -> Saving | None:
         """With no ranks alive: save the newest snapshot, and answer the orders that wanted one."""
         snapshot = self.snapshot if isinstance(self.resume_point(), FromMemory) else None
         saving = self.checkpointer.save(snapshot, reason) if snapshot else None
         saved = snapshot or self._run.records.catalog.newest
-        answered = [order.id for order in self.orders.open if order.action != "resume"]
+        answered = [order.id for order in self.orders.open if order.action in STAGING_ACTIONS]
         self.orders.answer(answered, Answer(saved.progress.step if saved else 0, saving, not saved))
         return saving
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from traind.core.manifest import Reason
-from traind.core.messages import Action, Order
+from traind.core.messages import STAGING_ACTIONS, Action, Order
 from traind.daemon.checkpointer import Saving
 
 
@@ -27,8 +27,14 @@ class Orders:
     def open(self) -> list[Order]:
         return [order for order, _ in self._open.values()]
 
-    def issue(self, action: Action, reason: Reason | None = None) -> asyncio.Future[Answer]:
-        order = Order(next(self._ids), action, reason)
+    @property
+    def want_snapshot(self) -> bool:
+        return any(order.action in STAGING_ACTIONS for order in self.open)
+
+    def issue(
+        self, action: Action, reason: Reason | None = None, scale: float = 1.0
+    ) -> asyncio.Future[Answer]:
+        order = Order(next(self._ids), action, reason, scale)
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._open[order.id] = order, answer
         if self._send:

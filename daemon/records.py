@@ -11,12 +11,13 @@ from typing import TypeVar
 from traind.core import documents
 from traind.core.catalog import Catalog, commit_order
 from traind.core.errors import TraindError, UsageError
-from traind.core.probes import ProbeSet, probe_key
+from traind.core.probes import ProbeSet, probe_key, stored_probes
 from traind.core.rundir import RunDirectory, StoreLink
 from traind.core.store import Store, open_store
-from traind.daemon import journal
+from traind.daemon import events, journal
+from traind.daemon.events import Events
 from traind.daemon.history import History
-from traind.daemon.journal import End, Event, Journal, OvertakenError, Start, Takeover
+from traind.daemon.journal import Decision, End, Journal, OvertakenError, Start, Takeover
 from traind.daemon.tensorboard import TensorBoard
 
 log = logging.getLogger("traind")
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 _MAX_UNWRITTEN_PROBES = 1000
 # In the order in which a run is copied: once the journal is whole, so is the copy.
-_FOLDERS = ("checkpoints", "index", "history", "probes", journal.FOLDER)
+_FOLDERS = ("checkpoints", "index", "history", "probes", events.FOLDER, journal.FOLDER)
 
 
 class Records:
@@ -44,6 +45,7 @@ class Records:
         generations += commit_order(self.catalog.last_seen or "0")[:1]
         self.generation = max(generations) + 1
         self.history = History(store, self.run_id, cache_file)
+        self.events = Events(store, self.generation)
         self.tensorboard: TensorBoard | None = None
         self.unwritten_probes: dict[tuple[int, str], ProbeSet] = {}
         self.is_claimed = False
@@ -54,9 +56,7 @@ class Records:
 
     @property
     def last_end(self) -> End | None:
-        """How the last daemon ended, unless it was killed."""
-        event = self.journal.entries[-1].event if self.journal.entries else None
-        return event if isinstance(event, End) else None
+        return self.journal.last_end
 
     @property
     def goodput(self) -> dict[str, float]:
@@ -70,7 +70,7 @@ class Records:
             self.is_claimed = True
             self.journal.append(self.run_id, self.generation, Start())
 
-    def record(self, event: Event) -> None:
+    def record(self, event: Decision) -> None:
         """It holds at once. It is durable after the next `flush`."""
         self.claim()
         self.journal.append(self.run_id, self.generation, event)
@@ -109,6 +109,11 @@ class Records:
             self.store.discard_partial(folder)
         self.catalog.sweep(self.generation)
 
+    def drop_probes_after(self, step: int) -> None:
+        for place in stored_probes(self.store):
+            if place[0] > step:
+                self.store.delete(probe_key(*place))
+
     def sweep(self) -> None:
         self.journal.check_fence()
         self.catalog.sweep(self.generation)
@@ -138,6 +143,7 @@ class Records:
         self.journal.flush()
         self.directory.link_store(StoreLink(self.run_id, self.store.location()))
         self.history.flush(self.journal.check_fence)
+        self.events.flush()
         for place, probes in self.unwritten_probes.copy().items():
             self.store.put(probe_key(*place), documents.encode(probes))
             if self.unwritten_probes[place] is probes:
@@ -189,7 +195,10 @@ def open_records(directory: RunDirectory, location: str) -> Records:
 
 def _open(directory: RunDirectory, location: str, cache_file: Path | None) -> Records:
     try:
-        return Records(directory, open_store(location), cache_file)
+        records = Records(directory, open_store(location), cache_file)
+        if cache_file:  # only a daemon serves them
+            records.events.load()
+        return records
     except OSError as error:
         raise TraindError(f"cannot read the store {location}: {error}") from None
 

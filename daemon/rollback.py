@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from traind.core.config.schema import RecoveryConfig
-from traind.core.progress import Detour, Progress
+from traind.core.progress import Progress
+from traind.core.steering import Detour
 from traind.daemon.journal import Rollback
 
 

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from traind.core.catalog import Checkpoint
 from traind.core.config.loading import Config
-from traind.core.errors import TraindError
+from traind.core.errors import TraindError, well_formed
 from traind.core.manifest import Manifest
 from traind.core.progress import Progress
 from traind.daemon.accounting import Goodput, Throughput
@@ -22,6 +24,14 @@ log = logging.getLogger("traind")
 
 Phase = Literal["starting", "running", "paused", "recovering"]
 State = Literal[Phase, "draining", Outcome]
+
+
+@dataclass
+class ReturnWish:
+    target: Checkpoint
+    is_checked: bool = False
+    """Until it is known to be intact, training goes on."""
+    error: TraindError | None = None
 
 
 class Run:
@@ -57,8 +67,13 @@ class Run:
 
         self.leaving: Literal["stop", "preempt"] | None = None
         self.departure = departure
+        self.wanted_return: ReturnWish | None = None
+        self.has_rolled_back = False
+        self.is_over = False
+        """This daemon has nothing more to tell about it."""
         self.fatal: TraindError | None = None
         self._changed = asyncio.Event()
+        self._told_state: State | None = None
         departure.on_notice = self._on_notice
         if departure.since is not None:
             self._on_notice(departure.cause)
@@ -103,9 +118,11 @@ class Run:
         self, kind: FailureKind, message: str, rank: int | None = None, traceback: str | None = None
     ) -> None:
         step = self.progress.step
+        message, traceback = well_formed(message), traceback and well_formed(traceback)
         self.last_error = Failure(
             kind=kind, message=message, step=step, time=now(), rank=rank, traceback=traceback
         )
+        self.records.events.add("failure", step, message, "warning")
         log.warning("%s", f"{message}\n{traceback.rstrip()}" if traceback else message)
 
     def clear_failure(self, kind: FailureKind) -> None:
@@ -114,6 +131,9 @@ class Run:
 
     def wake(self) -> None:
         """Tell those in `changed` and `until` to look again."""
+        if self.state != self._told_state:
+            self._told_state = self.state
+            self.records.events.add("state", self.progress.step, self.state)
         self._changed.set()
         self._changed = asyncio.Event()
 

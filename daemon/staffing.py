@@ -1,13 +1,17 @@
-"""Between attempts: sit out a pause, let nodes go, and wait until there are enough to train."""
+"""Between attempts: sit out a pause, roll back, let nodes go, and wait for enough of them."""
 
 import contextlib
 import logging
 import time
 
+from traind.core.errors import TraindError
+from traind.core.progress import Progress
+from traind.core.steering import place_of
 from traind.daemon.cluster.roster import Member
+from traind.daemon.curation import go_back
 from traind.daemon.leader import Leader
 from traind.daemon.link import ChildDied
-from traind.daemon.run import Run
+from traind.daemon.run import ReturnWish, Run
 
 log = logging.getLogger("traind")
 
@@ -25,6 +29,9 @@ class Staffing:
         while not run.leaving:
             if run.fatal:
                 raise run.fatal
+            if (wish := run.wanted_return) and wish.is_checked:
+                await self._go_back(wish)
+                continue
             if roster.leavers:
                 await self._let_leavers_go()
                 continue
@@ -64,6 +71,22 @@ class Staffing:
         else:
             self._leader.change_crew(wanted)
 
+    async def _go_back(self, wish: ReturnWish) -> None:
+        run, progress = self._run, wish.target.progress
+        await self._leader.checkpointer.settle()
+        try:
+            await go_back(run.records, wish.target)
+        except TraindError as error:
+            wish.error = error
+        else:
+            log.info("rolled back to checkpoint %s at step %d", wish.target.id, progress.step)
+            self._leader.slots.drop_after(-1)
+            run.progress, run.furthest_step, run.has_rolled_back = progress, progress.step, True
+            with contextlib.suppress(OSError):  # replayed steps replace most of them anyway
+                await run.records.in_thread(lambda: run.records.drop_probes_after(progress.step))
+        run.wanted_return = None
+        run.wake()
+
     async def _let_leavers_go(self) -> None:
         leavers = self._roster.leavers
         if unsaved := await self._leader.save_last("preempt"):
@@ -77,7 +100,11 @@ class Staffing:
         leader = self._leader
         retry_at = leader.checkpointer.retry_at
         is_retry_due = retry_at and time.monotonic() > retry_at and not leader.checkpointer.is_busy
-        if leader.orders.open or is_retry_due:
+        for order in leader.orders.open:
+            if order.action == "scale":
+                saved = leader.snapshot or self._run.records.catalog.newest
+                leader.obeyed(order, place_of(saved.progress if saved else Progress()))
+        if leader.orders.want_snapshot or is_retry_due:
             leader.save_from_memory("pause" if self._run.records.journal.pause else "request")
 
     def _say_what_is_missing(self) -> None:

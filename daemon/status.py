@@ -33,15 +33,17 @@ class CheckpointRecord(BaseModel):
     reason: str
     created: str
     metrics: dict[str, Number]
+    pinned: bool
 
     @staticmethod
-    def of(checkpoint: Checkpoint) -> "CheckpointRecord":
+    def of(checkpoint: Checkpoint, records: Records) -> "CheckpointRecord":
         return CheckpointRecord(
             step=checkpoint.progress.step,
             epoch=checkpoint.progress.epoch,
             **{name: getattr(checkpoint, name) for name in ("id", "location", "bytes", "reason")},
             created=checkpoint.created,
             metrics=checkpoint.progress.metrics,
+            pinned=checkpoint.id in records.journal.pins,
         )
 
 
@@ -96,6 +98,7 @@ class Status(BaseModel):
     total_steps: int | None = Field(description="Null while it is not known.")
     epoch: int
     lr: dict[str, list[Number]]
+    lr_scale: float
     metrics: dict[str, Number]
     best: list[Best]
     last_checkpoint: CheckpointRecord | None
@@ -151,20 +154,21 @@ def _status(
     totals: dict[str, float],
     error: Failure | None,
 ) -> Status:
-    newest = records.catalog.newest
+    newest, scale = records.catalog.newest, records.journal.steering.scale_at(progress.step)
     return Status(
         run_id=records.run_id,
         state=state,
         step=progress.step,
         total_steps=progress.total_steps or None,
         epoch=progress.epoch,
-        lr=progress.lr,
+        lr={name: [rate * scale for rate in rates] for name, rates in progress.lr.items()},
+        lr_scale=scale,
         metrics=progress.metrics,
         best=[
             Best(metric=key.rpartition(":")[0], mode=key.rpartition(":")[2], step=step, value=value)
             for key, (step, value) in progress.best.items()
         ],
-        last_checkpoint=CheckpointRecord.of(newest) if newest else None,
+        last_checkpoint=CheckpointRecord.of(newest, records) if newest else None,
         restarts=restarts,
         skipped_batches=progress.skipped_batches,
         goodput=TimeSpent.of(totals),

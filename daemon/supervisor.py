@@ -21,7 +21,6 @@ from traind.daemon.journal import (
     End,
     Failure,
     FailureKind,
-    FencedError,
     Outcome,
     OvertakenError,
     Rollback,
@@ -35,7 +34,6 @@ from traind.daemon.staffing import Staffing
 
 log = logging.getLogger("traind")
 
-_LAST_ENTRY_SECONDS = 2.0
 _EXIT_CODES = {"finished": EXIT_OK, "stopped": EXIT_OK, "preempted": EXIT_PREEMPTED}
 
 
@@ -44,7 +42,7 @@ class Supervisor:
         self._run, self._leader, self._records = run, leader, run.records
         self._recovery = run.config.settings.recovery
         self._restarts = Restarts(self._recovery.max_restarts)
-        self._has_trained = self._has_rolled_back = self._has_finished = False
+        self._has_trained = self._has_finished = False
         self._staffing = Staffing(run, leader)
 
     async def run(self) -> int:
@@ -64,7 +62,7 @@ class Supervisor:
             log.error("%s: exiting before the last checkpoint is written", cut)
             outcome, code = "preempted", EXIT_PREEMPTED
         if outcome:
-            await self._record_end(outcome)
+            self._record_end(outcome)
         run.outcome = outcome
         run.wake()
         return code
@@ -114,6 +112,8 @@ class Supervisor:
                 return
             elif isinstance(ending, Broke):
                 await self._recover(ending, plan, attempt.was_ready)
+            else:
+                self._restarts = Restarts(self._recovery.max_restarts)
             self._has_trained |= attempt.was_ready
 
     async def _finishes(self) -> bool:
@@ -134,10 +134,10 @@ class Supervisor:
         return Plan(
             run_id=records.run_id,
             # A rollback's base may be from before a change that was accepted since.
-            accept_changes=run.accept_changes or self._has_rolled_back,
+            accept_changes=run.accept_changes or run.has_rolled_back,
             resume=resume,
             paused=records.journal.pause is not None,
-            detours=tuple(rollback.detour for rollback in records.journal.rollbacks),
+            steering=records.journal.steering,
         )
 
     async def _recover(self, broke: Broke, plan: Plan, was_ready: bool) -> None:
@@ -192,7 +192,7 @@ class Supervisor:
         abandoned += [] if bases else list(records.catalog.damaged)
         records.record(Rollback(failed_step=failed.step, detour=detour, abandoned=abandoned))
         await records.in_thread(lambda: records.catalog.abandon(abandoned))
-        self._has_rolled_back = True
+        run.has_rolled_back = True
         self._leader.slots.drop_after(detour.step)
         self._leader.flush_soon()
         self._restarts = Restarts(self._recovery.max_restarts)
@@ -265,14 +265,9 @@ class Supervisor:
             local = {"is_local": outcome == "preempted"}
             log.info("%s: %s. Run the same command to resume", outcome, saved, extra=local)
 
-    async def _record_end(self, outcome: Outcome) -> None:
+    def _record_end(self, outcome: Outcome) -> None:
         run, records = self._run, self._records
         crashed = run.last_error is not None and run.last_error.kind in ("crash", "hang")
-        if run.fatal or not (records.is_claimed or crashed):
-            return
-        goodput, error = run.goodput.totals(), run.last_error
-        records.record(End(state=outcome, restarts=run.restarts, goodput=goodput, error=error))
-        try:
-            await asyncio.wait_for(records.flush(), _LAST_ENTRY_SECONDS)
-        except (OSError, FencedError) as failure:
-            log.warning("cannot record how the run ended: %s", str(failure) or "the store is slow")
+        if not run.fatal and (records.is_claimed or crashed):
+            goodput, error = run.goodput.totals(), run.last_error
+            records.record(End(state=outcome, restarts=run.restarts, goodput=goodput, error=error))

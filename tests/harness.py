@@ -17,7 +17,7 @@ import psutil
 import torch
 import yaml
 
-from traind.api.client import StoredRun
+from traind.api.connection import StoredRun
 from traind.daemon.records import read_records
 from traind.trainer.export import export_weights
 

@@ -15,14 +15,16 @@ from traind.core.messages import (
     Beat,
     Deferred,
     Grant,
+    Obeyed,
     Order,
+    Plan,
     Probed,
-    Resumed,
     Signalled,
     Staged,
     Staging,
 )
 from traind.core.progress import is_multiple
+from traind.core.steering import place_of
 from traind.trainer.features import probes
 from traind.trainer.features.best import note_records
 from traind.trainer.job import Job
@@ -60,10 +62,12 @@ class Control:
         job: Job,
         stager: Stager,
         signals: list[signal.Signals],
-        paused: bool,
+        plan: Plan,
     ) -> None:
         self._channel, self._job, self._stager, self._signals = channel, job, stager, signals
-        self._paused = paused
+        self._paused = plan.paused
+        self.steering = plan.steering
+        self._evaluation_orders: list[Order] = []
         self._leaving = False
         self._slot: int | None = None
         self._wanted: _Wanted | None = None
@@ -104,6 +108,22 @@ class Control:
         elif not is_late and wanted.wait_until is None:
             wanted.wait_until = time.monotonic() + self._job.settings.checkpoint.max_wait_seconds
 
+    @property
+    def wants_evaluation(self) -> bool:
+        """One was ordered now, or was ordered here before the run went back."""
+        progress = self._job.progress
+        is_replayed = place_of(progress) in self.steering.evaluations
+        return bool(self._evaluation_orders) or (
+            is_replayed and progress.evaluated_step != progress.step
+        )
+
+    def evaluated(self) -> None:
+        while self._evaluation_orders:
+            self._obeyed(self._evaluation_orders.pop(0))
+
+    def _obeyed(self, order: Order) -> None:
+        self.report(Obeyed(order, place_of(self._job.progress)))
+
     def pause(self) -> None:
         self._paused = True
         self._want("pause")
@@ -127,7 +147,7 @@ class Control:
             if self._leaving and not self._wanted:
                 raise Exit
             needs_buffer = self._wanted and (self._leaving or self._wanted.wait_until is not None)
-            if not (self._paused or needs_buffer):
+            if not (needs_buffer or (self._paused and not self._evaluation_orders)):
                 break
             # The others wait inside the next collective, which the beat keeps from timing out.
             self.report(Beat(phase, "pause" if self._paused else "buffer"))
@@ -139,7 +159,7 @@ class Control:
 
     def _can_wait(self, wanted: _Wanted) -> bool:
         is_scheduled = wanted.reason in ("steps", "epochs", "milestone", "best")
-        return is_scheduled and not (wanted.orders or self._paused or self._leaving)
+        return is_scheduled and not (self._paused or self._leaving)
 
     def _agree(self) -> None:
         news: list[object] = []
@@ -159,9 +179,14 @@ class Control:
             case Grant(slot):
                 self._slot = slot
                 self._stager.prepare(slot)
-            case Order(id, "resume"):
+            case Order(action="resume"):
                 self._paused = False
-                self.report(Resumed(id))
+                self._obeyed(item)
+            case Order(action="scale"):
+                self.steering = self.steering.scaled(self._job.progress.step, item.scale)
+                self._obeyed(item)
+            case Order(action="evaluate"):
+                self._evaluation_orders.append(item)
             case Order(id, action, reason):
                 self._paused |= action == "pause"
                 self._leaving |= action == "exit"

@@ -4,11 +4,9 @@ Where it stands is wholly in `job.progress`, so a new process enters it at any b
 had been here all along.
 """
 
-from collections.abc import Sequence
-
 from traind.core import retention
 from traind.core.manifest import Reason
-from traind.core.progress import Detour, is_multiple
+from traind.core.progress import is_multiple
 from traind.trainer.control import Control
 from traind.trainer.divergence import fail_untrained, pass_over_batch, respond_to_bad_batch
 from traind.trainer.evaluation import evaluate
@@ -16,14 +14,19 @@ from traind.trainer.job import Job
 from traind.trainer.step import BadBatch, advance_schedulers, train_step
 
 
-def train(job: Job, control: Control, detours: Sequence[Detour] = ()) -> None:
+def train(job: Job, control: Control) -> None:
     """Train until the run is complete or the ranks agree to leave. Both end in `Exit`."""
     progress = job.progress
     while not job.is_complete:
         control.boundary()
+        if control.wants_evaluation and "val" in job.data.held_out:
+            if progress.evaluated_step != progress.step:
+                _evaluate(job, control, "val")
+            control.evaluated()
+            continue
         step, epoch = progress.step, progress.epoch
         if not job.epoch_is_used_up and not _validation_is_due(job):
-            _use_next_batch(job, control, detours)
+            _use_next_batch(job, control)
         if reason := progress.step > step and _checkpoint_for_step(job):
             control.schedule_checkpoint(reason)
         if _validation_is_due(job):
@@ -44,12 +47,12 @@ def train(job: Job, control: Control, detours: Sequence[Detour] = ()) -> None:
     control.leave("final")
 
 
-def _use_next_batch(job: Job, control: Control, detours: Sequence[Detour]) -> None:
+def _use_next_batch(job: Job, control: Control) -> None:
     progress, model = job.progress, job.task.model
     if not progress.epoch_started:
         progress.epoch_started = True
         job.hooks.call("before_epoch", model)
-    if any(detour.covers(progress) for detour in detours):
+    if any(detour.covers(progress) for detour in control.steering.detours):
         pass_over_batch(job, control, job.data.train.pass_over(progress))
         return
     batch = job.data.train.next_batch(progress)
@@ -57,7 +60,7 @@ def _use_next_batch(job: Job, control: Control, detours: Sequence[Detour]) -> No
         return
     with control.probing("train"):
         job.hooks.call("before_step", model)
-        outcome = train_step(job, batch)
+        outcome = train_step(job, batch, control.steering.scale_at(progress.step))
         if not isinstance(outcome, BadBatch):
             job.hooks.call("after_step", model, metrics=outcome)
     if isinstance(outcome, BadBatch):

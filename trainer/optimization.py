@@ -51,10 +51,11 @@ class Optimization:
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
-    def lr(self, step: int) -> list[float]:
+    def lr(self, step: int, scale: float = 1.0) -> list[float]:
         """What the update after `step` completed ones uses."""
         rates = (group.get("lr") for group in self.optimizer.param_groups)
-        return self.schedule.warmup.apply([float(r) for r in rates if r is not None], step)
+        warmed = self.schedule.warmup.apply([float(r) for r in rates if r is not None], step)
+        return [rate * scale for rate in warmed]
 
     @property
     def follows_metric(self) -> bool:
@@ -75,12 +76,13 @@ class Optimization:
             nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return float(norm)
 
-    def update(self, step: int, closure: Callable[[], float]) -> None:
-        """A warm-up's rates hold only during the update. Many schedulers build on the rate that
+    def update(self, step: int, scale: float, closure: Callable[[], float]) -> None:
+        """A warm-up and a scale hold only during the update. Many schedulers build on the rate that
         they find, and would compound a change that stayed."""
-        groups = self.optimizer.param_groups if self.schedule.warmup.is_active(step) else []
+        is_altered = scale != 1 or self.schedule.warmup.is_active(step)
+        groups = [g for g in self.optimizer.param_groups if is_altered and g.get("lr") is not None]
         scheduled = [group["lr"] for group in groups]
-        for group, rate in zip(groups, self.lr(step) if groups else [], strict=True):
+        for group, rate in zip(groups, self.lr(step, scale) if groups else [], strict=True):
             group["lr"] = rate
         self.optimizer.step(closure) if self.needs_closure else self.optimizer.step()
         for group, rate in zip(groups, scheduled, strict=True):

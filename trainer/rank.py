@@ -69,11 +69,11 @@ def _train(
     group = join_group(launch, listener, device)
     saved = open_saved(launch, node_files, group)
     job, notes = start_job(config, group, device, saved, plan.accept_changes)
-    control = Control(channel, job, Stager(job, files.buffers), signals, plan.paused)
+    control = Control(channel, job, Stager(job, files.buffers), signals, plan)
     group.exchange(None)
     control.report(Ready(job.progress, notes))
     try:
-        train(job, control, plan.detours)
+        train(job, control)
     except Exit:
         job.data.train.close()
 

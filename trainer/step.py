@@ -22,7 +22,7 @@ class BadBatch:
     """Only the fp16 loss scale was too high."""
 
 
-def train_step(job: Job, batch: Batch) -> dict[str, float] | BadBatch:
+def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | BadBatch:
     """Take a step, and return its metrics. Every rank must call this, and gets the same result."""
     optimizations, progress = job.optimizations, job.progress
     is_single = len(optimizations) == 1
@@ -32,8 +32,8 @@ def train_step(job: Job, batch: Batch) -> dict[str, float] | BadBatch:
     sums: Sums = {}
     metrics: dict[str, float] = {}
     for name, optimization in optimizations.items():
-        rates = optimization.lr(progress.step)
-        result = _update(job, name, batch)
+        rates = optimization.lr(progress.step, lr_scale)
+        result = _update(job, name, batch, lr_scale)
         if isinstance(result, BadBatch):
             job.buffers.restore()
             if job.scaler.is_enabled():
@@ -60,7 +60,7 @@ def train_step(job: Job, batch: Batch) -> dict[str, float] | BadBatch:
     return metrics
 
 
-def _update(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBatch:
+def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> tuple[Sums, float] | BadBatch:
     first = _gradients(job, name, batch)
     if isinstance(first, BadBatch):
         return first
@@ -75,7 +75,7 @@ def _update(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBatch:
         return total / weight
 
     seed_at(job.settings.seed, f"update {name}", job.progress.step)
-    job.optimizations[name].update(job.progress.step, closure)
+    job.optimizations[name].update(job.progress.step, lr_scale, closure)
     return first
 
 

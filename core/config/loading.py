@@ -90,7 +90,7 @@ class Config:
         Defaults are left out, so that a key which a later release adds is no change.
         """
         recorded: dict[str, Any] = references.map_leaves(
-            self.settings.model_dump(exclude_defaults=True),
+            self.settings.model_dump(exclude_defaults=True, exclude={"api": {"webhook"}}),
             lambda key, leaf: self.templates.get(key, leaf) if isinstance(leaf, str) else leaf,
         )
         return recorded

@@ -1,8 +1,9 @@
 """The config file's keys, with their types, defaults and descriptions."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from traind.core.config.cluster import ClusterConfig
 from traind.core.config.features import (
@@ -31,6 +32,12 @@ from traind.core.config.values import (
 
 DEFAULT_CHECKPOINT_SECONDS = 300.0
 DEFAULT_OPTIMIZER = "default"
+
+
+def _is_web_address(url: str) -> str:
+    if not re.match(r"https?://[^/\s]", url):
+        raise ValueError("should start with http:// or https://")
+    return url
 
 
 class DataConfig(Section):
@@ -163,11 +170,22 @@ class RecoveryConfig(Section):
         }
 
 
+class TlsConfig(Section):
+    certificate: Text
+    """A PEM file with the certificate, and its chain."""
+    key: Text
+    """A PEM file with its private key."""
+
+
 class ApiConfig(Section):
     host: Text = "127.0.0.1"
     """Where the API listens."""
     port: Annotated[Count, Field(le=65535)] | None = None
     """By default 8470, or else a free one. 0 takes any free one."""
+    tls: TlsConfig | None = None
+    """Serve HTTPS."""
+    webhook: Annotated[str, AfterValidator(_is_web_address)] | None = None
+    """A URL that is told when the run finishes, fails or is preempted."""
 
 
 class Settings(Section):

@@ -18,6 +18,7 @@ from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Emit, Peer
 from traind.daemon.cluster.roster import Member
 from traind.daemon.journal import FencedError, Outcome
 from traind.daemon.leader import Leader
+from traind.daemon.log_tap import tapping_log
 from traind.daemon.run import Run
 from traind.daemon.status import live_status
 
@@ -43,17 +44,17 @@ class Gate:
         self._timeout = run.config.settings.cluster.node_timeout_seconds
         self._peers: dict[Peer, Member | None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._relay = _LogRelay(self._tell_all)
+        self._tap = contextlib.ExitStack()
         self._renewals = ThreadPoolExecutor(1, thread_name_prefix="lease")
 
     def open(self, listener: socket.socket) -> None:
-        log.addHandler(self._relay)
+        self._tap.enter_context(tapping_log(self._relay))
         self._tasks.add(asyncio.create_task(self._accept(listener)))
         self._tasks.add(asyncio.create_task(self._keep_lease()))
 
     async def close(self, outcome: Outcome | None, code: int) -> None:
         """With no outcome this daemon was deposed, and the followers look for its successor."""
-        log.removeHandler(self._relay)
+        self._tap.close()
         await asyncio.sleep(0)  # the last lines of the log go first
         if outcome:
             with contextlib.suppress(OSError, FencedError):
@@ -150,9 +151,10 @@ class Gate:
         status = live_status(self._run).model_dump()
         return p.Pulse(self._address, self._run.records.is_stored, status)
 
-    def _tell_all(self, message: object) -> None:
-        for peer in self._peers:
-            peer.tell(message)
+    def _relay(self, record: logging.LogRecord) -> None:
+        """Every node's log tells the story of the whole run."""
+        for peer in [] if getattr(record, "is_local", False) else self._peers:
+            peer.tell(p.LogLine(record.levelno, record.getMessage()))
 
     async def _keep_lease(self) -> None:
         roster = self._run.roster
@@ -168,17 +170,3 @@ class Gate:
 
     async def _renew(self, **changes: object) -> None:
         await asyncio.wrap_future(self._renewals.submit(self._lease.renew, **changes))
-
-
-class _LogRelay(logging.Handler):
-    """Every node's log tells the story of the whole run. Ranks' output stays on their node."""
-
-    def __init__(self, tell: Emit) -> None:
-        super().__init__()
-        self._tell, self._loop = tell, asyncio.get_running_loop()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name == "traind" and not getattr(record, "is_local", False):
-            self._loop.call_soon_threadsafe(
-                self._tell, p.LogLine(record.levelno, record.getMessage())
-            )

@@ -24,6 +24,7 @@ _MESSAGE_MODULES = (
     "traind.core.messages",
     "traind.core.progress",
     "traind.core.rundir",
+    "traind.core.steering",
     "traind.daemon.cluster.protocol",
 )
 

@@ -1,7 +1,23 @@
 """traind: a training daemon whose runs resume bit for bit.
 
-The public surface is the command line, the config file, the REST API, `traind.probes` and
-`traind.schedulers`. All other modules are private.
+The public surface is the command line, the config file, the REST API, `traind.Client`,
+`traind.TraindError`, `traind.probes` and `traind.schedulers`. All other modules are private.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+__all__ = ["Client", "TraindError", "__version__"]
+
+if TYPE_CHECKING:
+    from traind.api.client import Client
+    from traind.core.errors import TraindError
+else:
+
+    def __getattr__(name: str) -> object:
+        """On first use, since every process of a run imports this package."""
+        homes = {"Client": "traind.api.client", "TraindError": "traind.core.errors"}
+        if name not in homes:
+            raise AttributeError(f"module 'traind' has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name]), name)

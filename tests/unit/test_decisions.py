@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from traind.core import retention
 from traind.core.config.schema import CheckpointConfig, RecoveryConfig
 from traind.core.messages import Staged
-from traind.core.progress import Detour, Progress
+from traind.core.progress import Progress
+from traind.core.steering import Detour
 from traind.daemon.accounting import Goodput
 from traind.daemon.journal import Rollback
 from traind.daemon.policies import Restarts, SnapshotClock, Watchdog

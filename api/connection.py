@@ -1,0 +1,183 @@
+"""Talks to a run, given its URL or its directory. A directory can be read with no daemon."""
+
+import asyncio
+import contextlib
+import json
+import os
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import httpx
+
+from traind.api.views import Views
+from traind.core.errors import TraindError, UnreachableError, UsageError
+from traind.core.rundir import TOKEN_VARIABLE, RunDirectory
+from traind.daemon.records import read_records
+from traind.daemon.status import stored_status
+
+Json = dict[str, Any]
+
+_CONNECT_SECONDS = 5.0
+_ANSWER_SECONDS = 60.0
+
+
+class Reader(Protocol):
+    """Each method returns the JSON of the route with its name."""
+
+    def status(self) -> Json: ...
+    def lr(self) -> Json: ...
+    def metrics(self) -> Json: ...
+    def history(self, name: str, since_step: int = -1, max_points: int | None = None) -> Json: ...
+    def checkpoints(self) -> Json: ...
+
+
+class Connection:
+    def __init__(self, url: str, token: str | None = None, certificate: Path | None = None) -> None:
+        """With `certificate`, that one is trusted under any name, and no other."""
+        self._url = url.rstrip("/")
+        token = token or os.environ.get(TOKEN_VARIABLE, "").strip()
+        self._headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
+        # Proxy variables are ignored: a proxy cannot reach the node, and must not see the token.
+        self._http = httpx.Client(trust_env=False, verify=_trust(url, certificate))
+
+    def run_id(self) -> str | None:
+        """Who answers at this address. The token is not sent."""
+        try:
+            answer = self._http.get(f"{self._url}/healthz", timeout=_CONNECT_SECONDS).json()
+            return str(answer["run_id"])
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError):
+            return None
+
+    def status(self) -> Json:
+        return self.ask("GET", "/v1/status")
+
+    def lr(self) -> Json:
+        return self.ask("GET", "/v1/lr")
+
+    def metrics(self) -> Json:
+        return self.ask("GET", "/v1/metrics")
+
+    def history(self, name: str, since_step: int = -1, max_points: int | None = None) -> Json:
+        query = {"name": name, "since_step": since_step, "max_points": max_points}
+        return self.ask(
+            "GET", "/v1/metrics/history", {k: v for k, v in query.items() if v is not None}
+        )
+
+    def checkpoints(self) -> Json:
+        return self.ask("GET", "/v1/checkpoints")
+
+    def ask(
+        self, method: str, path: str, query: Json | None = None, body: Json | None = None
+    ) -> Json:
+        with self._request(method, path, query, body) as response:
+            answer: Json = json.loads(response.read())
+            return answer
+
+    def events(
+        self, after: str | None, kinds: str | None = None, follow: bool = True
+    ) -> Iterator[tuple[str, str | None, Json]]:
+        """The kind, the id and the data of each, until the daemon ends the stream."""
+        query: Json = {"follow": follow, **({"kinds": kinds} if kinds else {})}
+        with self._request("GET", "/v1/events", query, last_event=after) as response:
+            unread = b""
+            for chunk in response.iter_bytes():
+                *blocks, unread = (unread + chunk).split(b"\n\n")
+                for block in blocks:
+                    fields = dict(line.partition(": ")[::2] for line in block.decode().split("\n"))
+                    data = json.loads(fields.get("data", "{}"))
+                    yield fields.get("event", ""), fields.get("id"), data
+
+    @contextlib.contextmanager
+    def _request(
+        self,
+        method: str,
+        path: str,
+        query: Json | None,
+        body: Json | None = None,
+        last_event: str | None = None,
+    ) -> Iterator[httpx.Response]:
+        seconds = _ANSWER_SECONDS + (query or {}).get("wait", 0)
+        try:
+            with self._http.stream(
+                method,
+                self._url + path,
+                params=query,
+                content=None if body is None else json.dumps(body),
+                headers=self._headers
+                | ({b"Last-Event-ID": last_event.encode()} if last_event else {}),
+                timeout=httpx.Timeout(seconds, connect=_CONNECT_SECONDS),
+            ) as response:
+                if response.is_error:
+                    raise self._refusal(response)
+                yield response
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
+            raise UsageError(f"{self._url} is not a valid address: {error}") from None
+        except httpx.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                hint = "Name the run directory, or set SSL_CERT_FILE to the issuer's certificate"
+                raise UsageError(f"{self._url} is not trusted: {error}. {hint}") from None
+            raise UnreachableError(f"no daemon answers at {self._url}: {error}") from None
+        except ValueError:
+            raise TraindError(f"what answers at {self._url} is not traind") from None
+
+    def _refusal(self, response: httpx.Response) -> TraindError:
+        if response.status_code == 401:
+            return UsageError(
+                f"{self._url} wants the run's token. Name the run directory in place of the URL, "
+                f"or set {TOKEN_VARIABLE} to the text of RUN_DIR/token."
+            )
+        detail = json.loads(response.read()).get("detail")
+        kind = UsageError if response.status_code in (404, 422) else TraindError
+        kind = UnreachableError if "Retry-After" in response.headers else kind
+        return kind(detail or f"{self._url}: {response.reason_phrase}")
+
+
+def _trust(url: str, certificate: Path | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if url.startswith("https") and certificate and certificate.exists():
+        context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.load_verify_locations(certificate)
+    elif url.startswith("https"):  # loading them takes a moment
+        context.load_default_certs()
+    return context
+
+
+class StoredRun:
+    def __init__(self, path: Path) -> None:
+        records = read_records(path)
+        self._views = Views(records, lambda: stored_status(records))
+
+    def status(self) -> Json:
+        return self._views.status().model_dump()
+
+    def lr(self) -> Json:
+        return self._views.lr().model_dump()
+
+    def metrics(self) -> Json:
+        metrics: Json = self.status()["metrics"]
+        return metrics
+
+    def history(self, name: str, since_step: int = -1, max_points: int | None = None) -> Json:
+        return asyncio.run(self._views.history(name, since_step, max_points)).model_dump()
+
+    def checkpoints(self) -> Json:
+        return self._views.checkpoints().model_dump()
+
+
+def find_daemon(target: str, token: str | None = None) -> Connection | None:
+    if "://" in target:
+        return Connection(target, token)
+    directory = RunDirectory(Path(target))
+    for address in directory.addresses():
+        daemon = Connection(address.url, token or directory.token(), directory.certificate_file)
+        # A killed daemon leaves its address behind, and another run may have the port by now.
+        if daemon.run_id() == address.run_id:
+            return daemon
+    return None
+
+
+def open_reader(target: str) -> Reader:
+    return find_daemon(target) or StoredRun(Path(target))

@@ -1,0 +1,54 @@
+"""Server-sent events. Each client reads at its own pace from what the daemon keeps anyway."""
+
+import time
+from collections.abc import AsyncIterator, Collection
+
+from traind.daemon.run import Run
+from traind.daemon.status import live_status
+
+MOST_STREAMS = 500
+_STATUS_SECONDS = 1.0
+_RETRY_MILLISECONDS = 1000
+
+
+class Streams:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.open = 0
+        self._status = (0.0, "", "")
+
+    async def stream(self, after: str, kinds: Collection[str], follow: bool) -> AsyncIterator[str]:
+        events, status_at = self._run.records.events, 0.0
+        self.open += 1
+        try:
+            # With the id, a client that is cut off before the first event misses none.
+            yield f"retry: {_RETRY_MILLISECONDS}\nid: {after}\n\n"
+            while True:
+                is_last = self._run.is_over or not follow
+                news = events.after(after)
+                after = news[-1].id if news else after
+                text = "".join(
+                    f"id: {event.id}\nevent: {event.kind}\ndata: {event.model_dump_json()}\n\n"
+                    for event in news
+                    if event.kind in kinds
+                )
+                if is_last or time.monotonic() >= status_at:
+                    status_at = time.monotonic() + _STATUS_SECONDS
+                    # The comment keeps proxies from closing a quiet stream.
+                    text += self._status_event() if "status" in kinds else ":\n\n"
+                if text:
+                    yield text
+                if is_last:
+                    return
+                if not events.after(after):
+                    await events.wait(status_at - time.monotonic())
+        finally:
+            self.open -= 1
+
+    def _status_event(self) -> str:
+        """Made once for all clients."""
+        made_at, state, text = self._status
+        if time.monotonic() > made_at + _STATUS_SECONDS / 4 or state != self._run.state:
+            text = f"event: status\ndata: {live_status(self._run).model_dump_json()}\n\n"
+            self._status = time.monotonic(), self._run.state, text
+        return text

@@ -1,0 +1,95 @@
+"""A run's status in Prometheus's text format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from traind import __version__
+from traind.daemon.accounting import Activity
+from traind.daemon.journal import FailureKind
+from traind.daemon.run import State
+from traind.daemon.status import Status
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Samples = dict[tuple[str, ...], float]
+
+
+def exposition(status: Status) -> bytes:
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(_Collector(status))
+    return generate_latest(registry)
+
+
+@dataclass(eq=False)
+class _Collector(Collector):
+    status: Status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self.status
+        for name, (text, value) in _single_values(status).items():
+            if value is not None:
+                yield GaugeMetricFamily(f"traind_{name}", text, value)
+        for name, (text, labels, samples) in _labelled_values(status).items():
+            family = GaugeMetricFamily(f"traind_{name}", text, labels=labels)
+            for values, sample in samples.items():
+                family.add_metric(values, sample)
+            yield family
+        yield CounterMetricFamily("traind_restarts", "Restarts of the ranks.", status.restarts)
+        spent = CounterMetricFamily("traind_spent_seconds", "Where time went.", labels=["activity"])
+        for activity in get_args(Activity):
+            spent.add_metric([activity], getattr(status.goodput, f"{activity}_seconds"))
+        yield spent
+
+
+def _single_values(status: Status) -> dict[str, tuple[str, float | None]]:
+    last, rates = status.last_checkpoint, status.throughput
+    created = datetime.fromisoformat(last.created).timestamp() if last else None
+    return {
+        "step": ("Completed steps.", status.step),
+        "planned_steps": ("The run's length.", status.total_steps),
+        "epoch": ("Completed epochs.", status.epoch),
+        "skipped_batches": ("Batches that made no update.", status.skipped_batches),
+        "lr_scale": ("What the schedule is multiplied by.", status.lr_scale),
+        "ranks": ("Live training processes.", len(status.workers)),
+        "nodes": ("Connected nodes.", len(status.nodes)),
+        "samples_per_second": ("Over the last 30 s.", rates.samples_per_second if rates else None),
+        "eta_seconds": ("Time left at this speed.", status.eta_seconds),
+        "goodput_ratio": ("The useful part of the time not paused.", status.goodput.ratio),
+        "checkpoint_step": ("The step of the newest checkpoint.", last.step if last else None),
+        "checkpoint_bytes": ("Its size.", last.bytes if last else None),
+        "checkpoint_timestamp_seconds": ("When it was committed.", created),
+    }
+
+
+def _labelled_values(status: Status) -> dict[str, tuple[str, list[str], Samples]]:
+    error = status.last_error.kind if status.last_error else None
+    rates = {
+        (name, str(group)): rate
+        for name, groups in status.lr.items()
+        for group, rate in enumerate(groups)
+    }
+    return {
+        "info": ("Which run this is.", ["run_id", "version"], {(status.run_id, __version__): 1}),
+        "state": (
+            "1 for the state that the run is in.",
+            ["state"],
+            {(state,): state == status.state for state in get_args(State)},
+        ),
+        "last_error": (
+            "1 for the kind of the last error.",
+            ["kind"],
+            {(kind,): kind == error for kind in get_args(FailureKind)},
+        ),
+        "lr": ("As the next step will use it.", ["optimizer", "group"], dict(rates)),
+        "metric": (
+            "The latest value of each of the run's metrics.",
+            ["name"],
+            {(name,): value for name, value in status.metrics.items()},
+        ),
+    }

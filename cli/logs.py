@@ -1,0 +1,51 @@
+"""`traind logs`: from the files of a run directory, or from a daemon's events."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from traind.api.client import Client
+from traind.api.connection import Connection
+from traind.cli import text
+from traind.core.errors import UsageError
+from traind.daemon.events import Event
+
+_POLL_SECONDS = 0.2
+
+
+def show_logs(target: str, follow: bool, rank: int | None) -> None:
+    if "://" not in target:
+        _show_file(Path(target), "traind.log" if rank is None else f"rank-{rank}.log", follow)
+        return
+    if rank is not None:
+        raise UsageError("--rank: a rank's output is only in the run directory; name that")
+    last = "0"
+    for _, identifier, data in Connection(target).events(last, "log", follow=False):
+        if data:
+            last = identifier or last
+            _print(Event.model_validate(data))
+    for event in Client(target).events(last, ["log"]) if follow else []:
+        _print(event)
+
+
+def _print(event: Event) -> None:
+    print(event.time, event.level.upper(), text.printable(event.message), flush=True)
+
+
+def _show_file(run_dir: Path, name: str, follow: bool) -> None:
+    """Of several nodes' files, the one that was written last."""
+    if not (files := list(run_dir.glob(f"nodes/*/{name}"))):
+        raise UsageError(f"{run_dir} has no nodes/*/{name}; is it a run directory?")
+    path = max(files, key=lambda file: file.stat().st_mtime)
+    while True:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            is_rotated = False
+            while not is_rotated:
+                is_rotated = path.exists() and path.stat().st_ino != os.fstat(file.fileno()).st_ino
+                for line in file:
+                    sys.stdout.write(text.printable(line))
+                sys.stdout.flush()
+                if not follow:
+                    return
+                time.sleep(_POLL_SECONDS)

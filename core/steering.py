@@ -1,0 +1,56 @@
+"""The decisions that shape a run beyond its config. Each is tied to its place, and so replays."""
+
+from dataclasses import dataclass, replace
+
+from traind.core.progress import Progress
+
+Place = tuple[int, int, int]
+"""The step, the epoch and the position."""
+
+
+def place_of(progress: Progress) -> Place:
+    return progress.step, progress.epoch, progress.position
+
+
+@dataclass(frozen=True)
+class Detour:
+    """What a rollback decided: from `step` on, pass over all data before this place."""
+
+    step: int
+    epoch: int
+    position: int
+
+    def covers(self, progress: Progress) -> bool:
+        place = progress.epoch, progress.position
+        return progress.step >= self.step and place < (self.epoch, self.position)
+
+
+@dataclass(frozen=True)
+class Steering:
+    scales: tuple[tuple[int, float], ...] = ()
+    """From which step on the learning rate is multiplied by what, in order."""
+    evaluations: frozenset[Place] = frozenset()
+    detours: tuple[Detour, ...] = ()
+
+    def scale_at(self, step: int) -> float:
+        """For the update after `step` completed ones."""
+        return next((scale for start, scale in reversed(self.scales) if start <= step), 1.0)
+
+    def scaled(self, step: int, scale: float) -> "Steering":
+        """It holds from here on, also over one that a replay has yet to reach."""
+        earlier = (entry for entry in self.scales if entry[0] < step)
+        return replace(self, scales=(*earlier, (step, scale)))
+
+    def evaluated(self, place: Place) -> "Steering":
+        return replace(self, evaluations=self.evaluations | {place})
+
+    def diverted(self, detour: Detour) -> "Steering":
+        return replace(self, detours=(*self.detours, detour))
+
+    def returned(self, step: int, scale: float) -> "Steering":
+        """Without what was decided after a checkpoint of this step and scale."""
+        return Steering(
+            self.scaled(step, scale).scales,
+            frozenset(place for place in self.evaluations if place[0] < step),
+            tuple(detour for detour in self.detours if detour.step <= step),
+        )

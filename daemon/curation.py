@@ -1,0 +1,80 @@
+"""Going back to a checkpoint, and pinning one. Both work with a daemon and without."""
+
+import asyncio
+import secrets
+from pathlib import Path
+
+from traind.core.catalog import Checkpoint, commit_order, read_manifest
+from traind.core.errors import ConflictError, DamageError, NotFoundError, TraindError
+from traind.core.manifest import verify
+from traind.daemon.journal import Command, CommandKind, End, Finished, Pin, Return, now
+from traind.daemon.records import Records, read_records
+
+
+def find_checkpoint(records: Records, identifier: str) -> Checkpoint:
+    checkpoints = records.catalog.checkpoints
+    if found := next((each for each in checkpoints if each.id == identifier), None):
+        return found
+    kept = ", ".join(each.id for each in checkpoints[-20:]) or "none"
+    raise NotFoundError(f"the run has no such checkpoint; it has {kept}")
+
+
+def abandoned_by(records: Records, target: Checkpoint) -> list[str]:
+    catalog = records.catalog
+    known = [*(each.id for each in catalog.checkpoints), *catalog.damaged]
+    later = [other for other in known if commit_order(other) > commit_order(target.id)]
+    if pinned := [other for other in later if other in records.journal.pins]:
+        raise ConflictError(f"a rollback would delete {', '.join(pinned)}; unpin it first")
+    return later
+
+
+async def check_intact(records: Records, target: Checkpoint) -> None:
+    """Before the later ones are given up for it."""
+    store = records.store
+    try:
+        await asyncio.to_thread(lambda: verify(store, read_manifest(store, target.id)))
+    except (DamageError, OSError) as error:
+        raise TraindError(f"checkpoint {target.id} cannot be used: {error}") from None
+
+
+async def go_back(records: Records, target: Checkpoint) -> None:
+    """No checkpoint may be in the middle of being written."""
+    step, abandoned = target.progress.step, abandoned_by(records, target)
+    records.record(
+        Return(checkpoint=target.id, step=step, lr_scale=target.lr_scale, abandoned=abandoned)
+    )
+    await records.in_thread(lambda: records.catalog.abandon(abandoned))
+    records.rewind(step)
+
+
+async def pin(records: Records, target: Checkpoint, pinned: bool) -> None:
+    records.record(Pin(checkpoint=target.id, pinned=pinned))
+    await records.in_thread(lambda: find_checkpoint(records, target.id))  # pruning may have begun
+
+
+def curate_stored(path: Path, kind: CommandKind, identifier: str) -> Command:
+    """Carry out `rollback`, `pin` or `unpin` on a run that has no daemon."""
+
+    async def work(records: Records) -> Command:
+        target, end = find_checkpoint(records, identifier), records.last_end
+        command = Command(id=secrets.token_hex(8), kind=kind, time=now(), checkpoint=identifier)
+        command.state, command.step = "done", target.progress.step
+        end = end or End(state="preempted", restarts=0, goodput=records.goodput, error=None)
+        if kind == "rollback":
+            await check_intact(records, target)
+            await go_back(records, target)
+            state = "preempted" if records.journal.pause else "stopped"
+            end = end.model_copy(update={"state": state, "error": None})
+        else:
+            await pin(records, target, kind == "pin")
+        records.record(Finished(command=command))
+        await records.flush()
+        await records.in_thread(records.sweep)
+        if kind == "rollback":
+            await records.in_thread(lambda: records.drop_probes_after(target.progress.step))
+        records.record(end)
+        await records.flush()
+        return command
+
+    with read_records(path).directory.locked():
+        return asyncio.run(work(read_records(path)))

@@ -1,0 +1,106 @@
+"""What has happened to a run, in order, for whoever watches. Nothing depends on it."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import time
+from collections import deque
+from typing import Literal
+
+from pydantic import BaseModel
+
+from traind.core import documents
+from traind.core.errors import DamageError, well_formed
+from traind.core.store import Store
+from traind.daemon.journal import now
+
+FOLDER = "events"
+EventKind = Literal["checkpoint", "restart", "command", "failure", "state", "log"]
+Level = Literal["info", "warning", "error"]
+
+_KEY = re.compile(rf"{FOLDER}/\d+-\d+\.json")
+_KEPT_MARKS, _KEPT_LINES = 2000, 1000
+_CHUNK, _CHUNKS_READ = 200, 30
+_LONGEST_MESSAGE = 4000
+
+
+class Event(BaseModel):
+    id: str
+    kind: EventKind
+    time: str
+    step: int
+    message: str
+    level: Level = "info"
+
+
+class _Chunk(BaseModel):
+    events: list[Event]
+
+
+def event_order(identifier: str) -> tuple[int, ...]:
+    return tuple(map(int, identifier.split("-")))
+
+
+class Events:
+    """The event loop adds and reads. One other thread flushes. Log lines are not stored."""
+
+    def __init__(self, store: Store, generation: int) -> None:
+        self._store, self._generation = store, generation
+        self._marks: deque[Event] = deque(maxlen=_KEPT_MARKS)
+        self._lines: deque[Event] = deque(maxlen=_KEPT_LINES)
+        self._unwritten: deque[Event] = deque(maxlen=_KEPT_MARKS)
+        self._chunk: list[Event] = []
+        self._serial = 0
+        self._added = asyncio.Event()
+
+    def load(self) -> None:
+        for key in [key for key in self._store.list(FOLDER) if _KEY.fullmatch(key)][-_CHUNKS_READ:]:
+            with contextlib.suppress(DamageError):
+                self._marks += documents.read(self._store, key, _Chunk).events
+
+    @property
+    def last_id(self) -> str:
+        return f"{self._generation}-{self._serial}"
+
+    def add(
+        self,
+        kind: EventKind,
+        step: int,
+        message: str,
+        level: Level = "info",
+    ) -> None:
+        # By the clock, since a daemon that never claimed the run leaves its generation to the next.
+        self._serial = max(self._serial + 1, time.time_ns() // 1_000_000)
+        text = well_formed(message[:_LONGEST_MESSAGE])
+        event = Event(id=self.last_id, kind=kind, time=now(), step=step, message=text, level=level)
+        for kept in [self._lines] if kind == "log" else [self._marks, self._unwritten]:
+            kept.append(event)
+        self.wake()
+
+    def wake(self) -> None:
+        self._added.set()
+        self._added = asyncio.Event()
+
+    def after(self, identifier: str) -> list[Event]:
+        order = event_order(identifier)
+        found = (
+            event
+            for kept in (self._marks, self._lines)
+            for event in itertools.takewhile(lambda e: event_order(e.id) > order, reversed(kept))
+        )
+        return sorted(found, key=lambda event: event_order(event.id))
+
+    async def wait(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._added.wait(), seconds)
+
+    def flush(self) -> None:
+        """The last chunk is rewritten until it is full, so that a start reads few files."""
+        while new := list(self._unwritten.copy())[: _CHUNK - len(self._chunk)]:
+            chunk = self._chunk + new
+            key = f"{FOLDER}/{self._generation:06d}-{event_order(chunk[0].id)[1]:015d}.json"
+            self._store.put(key, documents.encode(_Chunk(events=chunk)))
+            self._chunk = chunk if len(chunk) < _CHUNK else []
+            for _ in new:
+                self._unwritten.popleft()
