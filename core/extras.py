@@ -10,7 +10,6 @@ _PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn", "pytorch_lightning": "p
 _SAME_NAME = (
     "huggingface_hub",
     "lightning",
-    "obstore",
     "tensorboard",
     "torchmetrics",
     "torchvision",

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from traind.core.errors import UsageError
+from traind.core.object_store_address import is_url
 from traind.core.store import write_file
 
 TOKEN_VARIABLE = "TRAIND_TOKEN"
@@ -113,7 +114,8 @@ class RunDirectory:
         members = _read_object(self._link_file, "run_id", "store")
         if members is None:
             return None
-        return StoreLink(members["run_id"], str(self.path / members["store"]))
+        store = members["store"]
+        return StoreLink(members["run_id"], store if is_url(store) else str(self.path / store))
 
     def link_store(self, link: StoreLink) -> None:
         if link != self.store_link():

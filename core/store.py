@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from traind.core.object_store_address import is_url, parse_address
+
 Bytes = bytes | bytearray | memoryview
 T = TypeVar("T")
 
@@ -23,7 +25,7 @@ class Store(Protocol):
     """
 
     def location(self, key: str = "") -> str:
-        """Where a person or another tool finds `key`."""
+        """Where a person or another tool finds `key`. With no key, `open_store` takes it."""
 
     def put(self, key: str, data: Bytes) -> None:
         """Write an object. It appears whole or not at all, and is durable on return."""
@@ -47,7 +49,12 @@ class Store(Protocol):
 
 
 def open_store(location: str) -> Store:
-    return FolderStore(Path(location))
+    """`location` is a folder, or a URL such as `s3://bucket/prefix`."""
+    if not is_url(location):
+        return FolderStore(Path(location))
+    from traind.core.object_store import ObjectStore  # a run on a folder never loads obstore
+
+    return ObjectStore(parse_address(location))
 
 
 def with_retries(read: Callable[[], T], sleep: Callable[[float], None] = time.sleep) -> T:

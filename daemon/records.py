@@ -103,15 +103,16 @@ class Records:
 
     def tidy(self) -> None:
         """Remove what failed or interrupted writes left. The writer must be at rest."""
+        self._is_tidy = False  # if the store is away, the flush before the next write does it
         self.journal.check_fence()
         for folder in _FOLDERS:
             self.store.discard_partial(folder)
         self.catalog.sweep()
+        self._is_tidy = True
 
     def _flush(self) -> None:
         if not self._is_tidy:  # first, since the remains may be what fills the disk
             self.tidy()
-            self._is_tidy = True
         self.journal.flush()
         self.directory.link_store(StoreLink(self.run_id, self.store.location()))
         self.history.flush()

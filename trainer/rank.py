@@ -70,6 +70,7 @@ def _train(
     group = join_group(listener, device, max(config.settings.recovery.deadlines.values()))
     saved = open_saved(launch.resume, node_files)
     job, notes = start_job(config, group, device, saved, launch.accept_changes)
+    del saved  # and with it the process that read an object store
     control = Control(channel, job, Stager(job, files.buffers), signals, launch.paused)
     group.exchange(None)
     control.report(Ready(job.progress, notes))

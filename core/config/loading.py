@@ -14,6 +14,7 @@ from traind.core.config.describe import section_at, sections
 from traind.core.config.reader import KeyPath, dotted, parse_scalar, read_file, read_text
 from traind.core.config.schema import Settings
 from traind.core.errors import UsageError, suggestion
+from traind.core.object_store_address import SCHEMES, is_url, parse_address
 
 _PATH_KEYS = (("run_dir",), ("checkpoint", "store"))
 # The run's length is known only once the datasets are built, so only later objects can use it.
@@ -124,16 +125,24 @@ def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
         return Path(os.path.normpath(start / Path(text).expanduser()))
 
     store = settings.checkpoint.store
-    if store is not None and "://" not in store:
-        store = str(locate(("checkpoint", "store"), store))
-    elif store is not None:
-        scheme = store.partition("://")[0]
-        cause = f"the store must be a folder; {scheme}:// is not supported"
-        raise source.error(("checkpoint", "store"), cause)
+    if store is not None:
+        key = ("checkpoint", "store")
+        store = _object_url(store, key, source) if is_url(store) else str(locate(key, store))
+    weights = settings.init_from.path if settings.init_from else ""
+    if is_url(weights) and weights.partition("://")[0] in SCHEMES:
+        _object_url(weights, ("init_from", "path"), source)
     run_dir = (
         locate(("run_dir",), settings.run_dir) if settings.run_dir else folder / "runs" / file.stem
     )
     return Config(settings, source, folder, run_dir, store, templates, environment)
+
+
+def _object_url(url: str, key: KeyPath, source: Source) -> str:
+    """Checked here, before a URL that holds a secret can be logged or stored."""
+    try:
+        return str(parse_address(url))
+    except UsageError as error:
+        raise source.error(key, str(error)) from None
 
 
 def _override(tree: dict[Any, Any], text: str, file: Path) -> KeyPath:

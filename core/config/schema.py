@@ -123,7 +123,7 @@ class CheckpointConfig(Section):
     max_wait_seconds: NotNegative = 2.0
     """How long a checkpoint that is due by count holds training up while storage is behind."""
     store: Text | None = None
-    """The folder for checkpoints, history and the journal. By default RUN_DIR/store."""
+    """A folder, or an s3://, oss://, gs:// or az:// URL, for the run. By default RUN_DIR/store."""
 
     @property
     def interval_seconds(self) -> float | None:

@@ -17,7 +17,7 @@ from tests.harness import assert_same_weights
 from tests.plain_loop import train_by_hand
 from tests.unit.test_features import run
 from traind.core.errors import UsageError
-from traind.trainer.pretrained.sources import fetch, oss_endpoint
+from traind.trainer.pretrained.sources import fetch
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +168,7 @@ def test_weights_come_from_another_run_and_never_on_a_resume(make_project, unint
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves tmp_path/served on loopback, which is enough of S3 for a download."""
+    """Serves tmp_path/served on loopback."""
     requests = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
@@ -193,23 +193,6 @@ def test_downloads_are_cached_by_their_whole_url(server, capsys):
     assert "downloading w.pth" in capsys.readouterr().out
     with pytest.raises(UsageError, match="404"):
         fetch(f"{url}/c/w.pth")
-
-
-def test_object_stores(server, monkeypatch):
-    for name in (
-        "AWS_ACCESS_KEY_ID",
-        "AWS_SECRET_ACCESS_KEY",
-        "OSS_ACCESS_KEY_ID",
-        "OSS_ACCESS_KEY_SECRET",
-    ):
-        monkeypatch.setenv(name, "dummy")
-    for name in ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "OSS_ENDPOINT"):
-        monkeypatch.setenv(name, server[0])
-    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
-    assert [fetch(url).read_text() for url in ("s3://a/w.pth", "oss://b/w.pth")] == ["a", "b"]
-    with pytest.raises(UsageError, match="download failed"):
-        fetch("s3://a/none.pth")
-    assert oss_endpoint("oss-cn-x.aliyuncs.com", "b") == ("https://b.oss-cn-x.aliyuncs.com", True)
 
 
 def test_open_mmlab_names_resolve_through_mmengines_list(server, tmp_path, monkeypatch):

@@ -11,9 +11,9 @@ from torch import nn
 from traind.core.catalog import Catalog, read_manifest
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError, UsageError
+from traind.core.object_store_process import open_store_apart
 from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
-from traind.core.store import open_store
 from traind.trainer.accepted_changes import rebuild_schedule
 from traind.trainer.data.feeds import Data
 from traind.trainer.group import Group
@@ -131,11 +131,11 @@ def _read_run(path: Path) -> Foreign:
     """A run directory's newest checkpoint, or the checkpoint whose folder this is."""
     if (path / "manifest.json").exists():
         path = path.absolute()
-        store, identifier = open_store(str(path.parents[1])), path.name
+        store, identifier = open_store_apart(str(path.parents[1])), path.name
     else:
         directory = RunDirectory(path)
         link = directory.store_link()
-        store = open_store(link.store if link else directory.default_store)
+        store = open_store_apart(link.store if link else directory.default_store)
         if (newest := Catalog(store).newest) is None:
             raise UsageError("it is a folder, but no run directory with a checkpoint")
         identifier = newest.id

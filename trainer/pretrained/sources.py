@@ -1,5 +1,6 @@
 """Turns what `init_from.path` names into a local path. Downloads are cached by their whole URL."""
 
+import dataclasses
 import fcntl
 import hashlib
 import importlib.util
@@ -14,15 +15,13 @@ import httpx
 
 from traind.core.errors import UsageError, suggestion
 from traind.core.extras import optional_import
+from traind.core.object_store_address import parse_address
+from traind.core.object_store_process import open_store_apart
 
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-_OSS_VARIABLES = {
-    "endpoint": "OSS_ENDPOINT",
-    "access_key_id": "OSS_ACCESS_KEY_ID",
-    "secret_access_key": "OSS_ACCESS_KEY_SECRET",
-}
+_BLOCK_BYTES = 64 << 20
 
-Download = tuple[int | None, Iterable[bytes]]
+Download = tuple[int | None, Iterable[bytes | memoryview]]
 
 
 def fetch(name: str) -> Path:
@@ -33,7 +32,7 @@ def fetch(name: str) -> Path:
         case "http" | "https":
             return _cached(name, _from_web(name))
         case "s3" | "gs" | "az" | "oss":
-            return _cached(name, _from_object_store(scheme, rest))
+            return _cached(name, _from_object_store(name))
         case "hf":
             return _from_hub(rest)
         case "torchvision":
@@ -83,30 +82,20 @@ def _from_web(url: str) -> Iterator[Download]:
 
 
 @contextmanager
-def _from_object_store(scheme: str, rest: str) -> Iterator[Download]:
-    stores = optional_import("obstore.store", f"{scheme}://")
-    errors = optional_import("obstore.exceptions", f"{scheme}://")
-    bucket, _, key = rest.partition("/")
+def _from_object_store(url: str) -> Iterator[Download]:
+    address = parse_address(url)
+    store = open_store_apart(str(dataclasses.replace(address, path="")))
+
+    def blocks() -> Iterator[memoryview]:
+        block, start = memoryview(bytearray(_BLOCK_BYTES)), 0
+        while start % _BLOCK_BYTES == 0 and (count := store.get_into(address.path, start, block)):
+            yield block[:count]
+            start += count
+
     try:
-        if scheme == "oss":
-            if missing := [name for name in _OSS_VARIABLES.values() if not os.environ.get(name)]:
-                raise UsageError(f"oss:// needs {', '.join(missing)} in the environment")
-            options = {option: os.environ[name] for option, name in _OSS_VARIABLES.items()}
-            options["endpoint"], by_host = oss_endpoint(options["endpoint"], bucket)
-            store = stores.S3Store(bucket, virtual_hosted_style_request=by_host, **options)
-        else:
-            store = stores.from_url(f"{scheme}://{bucket}")
-        result = store.get(key)
-        yield result.meta["size"], result.stream()
-    except (errors.BaseError, FileNotFoundError) as error:
-        raise UsageError(f"the download failed: {str(error).splitlines()[0]}") from None
-
-
-def oss_endpoint(endpoint: str, bucket: str) -> tuple[str, bool]:
-    """OSS speaks S3, but its own hosts want the bucket in the host name."""
-    parts = urlsplit(endpoint if "://" in endpoint else f"https://{endpoint}")
-    by_host = (parts.hostname or "").endswith(".aliyuncs.com")
-    return f"{parts.scheme}://{f'{bucket}.' if by_host else ''}{parts.netloc}", by_host
+        yield None, blocks()
+    except OSError as error:
+        raise UsageError(f"the download failed: {error}") from None
 
 
 def _from_hub(rest: str) -> Path:

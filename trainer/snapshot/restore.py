@@ -9,8 +9,9 @@ import torch
 from traind.core.catalog import read_manifest
 from traind.core.manifest import Manifest, Origin, Piece, read_piece, verify
 from traind.core.messages import FromCheckpoint, FromMemory, RankFiles
+from traind.core.object_store_process import open_store_apart
 from traind.core.progress import Progress
-from traind.core.store import Store, open_store
+from traind.core.store import Store
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer
 
@@ -27,7 +28,7 @@ def open_saved(
     source: FromCheckpoint | FromMemory | None, node: Sequence[RankFiles]
 ) -> Saved | None:
     if isinstance(source, FromCheckpoint):
-        store = open_store(source.store)
+        store = open_store_apart(source.store)
         return SavedCheckpoint(store, read_manifest(store, source.id))
     if isinstance(source, FromMemory):
         return SavedSnapshot([Buffer(files.buffers[source.slot]) for files in node], source.origin)

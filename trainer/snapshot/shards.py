@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from traind.core.documents import checksum
 from traind.core.manifest import Piece, Shard, StoredFile, StoredTensor
+from traind.core.object_store_address import is_url
 from traind.core.store import Bytes, Store
 from traind.trainer.snapshot.buffer import Buffer, Index, Placed
 
@@ -40,7 +41,8 @@ _NATIVE_TYPES = frozenset(
     ]
 )
 _MAX_NAME = 200
-_THREADS = 4
+_FOLDER_THREADS = 4
+_BUCKET_THREADS = 8  # they mostly wait for answers
 
 
 def write_shard(store: Store, folder: str, buffer: Buffer, index: Index) -> Shard:
@@ -55,7 +57,8 @@ def write_shard(store: Store, folder: str, buffer: Buffer, index: Index) -> Shar
             view = buffer.tensor(place) if _is_native(place) else buffer.raw(place)
             app_state.setdefault(component, StateDict())[key] = view
             paths[name] = f"0/{component}/{key}"
-    with ThreadPoolExecutor(_THREADS) as threads:
+    count = _BUCKET_THREADS if is_url(store.location()) else _FOLDER_THREADS
+    with ThreadPoolExecutor(count) as threads:
         plugin = _Plugin(store, folder, threads)
         snapshot = Snapshot.take(
             f"traind://{folder}", app_state, storage_options={"plugin": plugin}
