@@ -5,6 +5,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.buckets import bucket, dummy_keys, s3_server  # noqa: E402, F401
 from tests.harness import Project  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
