@@ -143,7 +143,7 @@ class Bucket:
         self.endpoint = f"http://127.0.0.1:{self._gateway.server_port}"
         self.url = f"s3://runs/{self.prefix}?endpoint={self.endpoint}"
 
-    def keys(self):
+    def listing(self):
         pages = self.server.client.get_paginator("list_objects_v2")
         found = pages.paginate(Bucket="runs", Prefix=f"{self.prefix}/").search("Contents[].Key")
         return [key.removeprefix(f"{self.prefix}/") for key in found if key]
@@ -154,7 +154,7 @@ class Bucket:
         ].read()
 
     def contents(self):
-        return {key: self.read(key) for key in self.keys()}
+        return {key: self.read(key) for key in self.listing()}
 
     def uploads(self):
         answer = self.server.client.list_multipart_uploads(Bucket="runs", Prefix=self.prefix)

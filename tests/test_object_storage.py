@@ -5,7 +5,6 @@ import shutil
 import signal
 import threading
 
-import pytest
 import torch
 
 from tests.buckets import BACKEND_IS_DOWN, DROP, KEY_ID, SECRET, s3_error
@@ -39,7 +38,7 @@ def at_the_second_part(bucket, action):
 
 
 def assert_nothing_is_left_over(bucket, project):
-    folders = {key.split("/")[1] for key in bucket.keys() if key.startswith("checkpoints/")}  # noqa: SIM118
+    folders = {key.split("/")[1] for key in bucket.listing() if key.startswith("checkpoints/")}
     assert folders == {checkpoint["id"] for checkpoint in project.checkpoints()}
     assert bucket.uploads() == []
 
@@ -91,10 +90,9 @@ def test_a_run_moves_from_machine_to_machine(bucket, make_project, uninterrupted
     )
 
 
-@pytest.mark.parametrize("outage", ["gateway", pytest.param("server", marks=pytest.mark.seaweedfs)])
-def test_an_outage_in_the_middle_of_an_upload(bucket, make_project, uninterrupted, outage):
-    if outage == "server" and bucket.server.kind == "moto":
-        pytest.skip("moto forgets its objects when it is killed")
+def test_an_outage_in_the_middle_of_an_upload(bucket, make_project, uninterrupted):
+    # moto would forget its objects if it were killed.
+    outage = "gateway" if bucket.server.kind == "moto" else "server"
 
     def kill_the_server(request):
         bucket.server.kill()
@@ -109,7 +107,7 @@ def test_an_outage_in_the_middle_of_an_upload(bucket, make_project, uninterrupte
     at_the_second_part(bucket, kill_the_server if outage == "server" else lambda _: BACKEND_IS_DOWN)
     project.release("update-7")
     try:
-        daemon.wait_for(lambda: "again" in daemon.output, "a failed write")
+        daemon.wait_for(lambda: " again: " in daemon.output, "a failed write")
         status = daemon.wait_for_step(8)
         assert status["last_checkpoint"] == good
     finally:
