@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 
+import pytest
 import torch
 
 from tests.buckets import BACKEND_IS_DOWN, DROP, KEY_ID, SECRET, s3_error
@@ -160,6 +161,7 @@ def test_a_stale_daemon_that_wakes_up_changes_nothing(bucket, make_project):
     assert SECRET.encode() not in written
 
 
+@pytest.mark.seaweedfs  # slow
 def test_loader_workers_can_use_obstore_after_a_resume(bucket, make_project, uninterrupted):
     changes = {"data.train._target_": "remote.Points", "data.num_workers": 1}
     project = make_project(RANDOM | changes | {"recovery": {"max_restarts": 0, "hang_seconds": 60}})
