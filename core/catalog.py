@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -15,6 +16,7 @@ from traind.core.store import Store
 _FOLDER = "checkpoints"
 _INDEX = "index/checkpoints.json"
 _KEY = re.compile(rf"{_FOLDER}/(\d+-\d+)/(manifest\.json|damaged\.json|rank-\d+/.+)")
+_DELETERS = 8
 _MANIFEST = "manifest.json"
 _DAMAGE_NOTE = "damaged.json"
 
@@ -150,8 +152,10 @@ class Catalog:
             if commit_order(match[1])[0] <= generation
         ]
         # Manifests go first, so that a crash leaves spare files and never half a checkpoint.
-        for match in sorted(unneeded, key=lambda match: match[2] != _MANIFEST):
-            self._store.delete(match[0])
+        for is_manifest in (True, False):
+            keys = [match[0] for match in unneeded if (match[2] == _MANIFEST) == is_manifest]
+            with ThreadPoolExecutor(_DELETERS) as deleters:
+                list(deleters.map(self._store.delete, keys))
 
     def _add(self, manifest: Manifest) -> Checkpoint:
         entry = Checkpoint(

@@ -3,10 +3,10 @@ groups:
   - name: traind
     rules:
       - alert: TraindDown
-        expr: up{job="traind"} == 0 unless on (job, instance) last_over_time(traind_planned_steps[1d]) <= last_over_time(traind_step[1d])
+        expr: up{job="traind"} == 0 unless on (job, instance) last_over_time(traind_eta_seconds[7d]) < 120
         for: 10m
         annotations:
-          summary: No daemon answers, and the run had not reached its end.
+          summary: No daemon answers, and the run was not about to finish.
       - alert: TraindStalled
         expr: changes(traind_step[15m]) == 0 unless on (job, instance) traind_state{state="paused"} == 1
         for: 15m

@@ -242,6 +242,19 @@ class Daemon:
         assert response.status_code == expect, response.text
         return response.json()
 
+    def put(self, route, body=None, expect=200, method="PUT"):
+        url = f"{self.url}/v1/{route}?wait={PATIENCE - 10}"
+        response = self.http.request(method, url, headers=self.authorization, json=body)
+        assert response.status_code == expect, response.text
+        return response.json()
+
+    def pause_at(self, step):
+        """The test has planted a hold at that step's update."""
+        self.project.wait_until_reached(f"update-{step}")
+        command = self.post("pause", expect=202, wait=0)
+        self.project.release(f"update-{step}")
+        assert self.wait_for_command(command)["step"] == step
+
     def status(self):
         return self.get("/v1/status")
 

@@ -69,6 +69,7 @@ def _train(
     group = join_group(launch, listener, device)
     saved = open_saved(launch, node_files, group)
     job, notes = start_job(config, group, device, saved, plan.accept_changes)
+    del saved  # and with it the process that read an object store
     control = Control(channel, job, Stager(job, files.buffers), signals, plan)
     group.exchange(None)
     control.report(Ready(job.progress, notes))

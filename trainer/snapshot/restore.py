@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from traind.core.catalog import read_manifest
 from traind.core.manifest import Manifest, Origin, Piece, read_piece, verify
 from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
+from traind.core.object_store_process import open_store_apart
 from traind.core.progress import Progress
-from traind.core.store import Store, open_store
+from traind.core.store import Store
 from traind.trainer.fsdp.tensors import from_rows, own_rows
 from traind.trainer.group import Group
 from traind.trainer.snapshot import codec
@@ -36,7 +37,7 @@ class Saved(Protocol):
 def open_saved(launch: Launch, node: Sequence[RankFiles], group: Group) -> Saved | None:
     source = launch.plan.resume
     if isinstance(source, FromCheckpoint):
-        store = open_store(launch.store)
+        store = open_store_apart(launch.store)
         return SavedCheckpoint(store, read_manifest(store, source.id))
     if isinstance(source, FromMemory):
         buffers = [Buffer(files.buffers[source.slot]) for files in node]
