@@ -93,6 +93,7 @@ async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -
                 watcher.cancel()
             for number in process.PREEMPTION_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
+            logging.getLogger("uvicorn.error").disabled = True  # of clients that will not hang up
             server.should_exit = True
             await serving
 
