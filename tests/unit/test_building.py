@@ -12,7 +12,7 @@ from traind.trainer.step import train_step
 
 
 def first_step(job):
-    return train_step(job, job.data.train.next_batch(job.progress))
+    return train_step(job, job.data.train.next_batch(job.progress), 1.0)
 
 
 def half(part):
