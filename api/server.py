@@ -18,8 +18,8 @@ from traind.api.front import Front
 from traind.api.guard import Guard, is_loopback
 from traind.core import process
 from traind.core.config.loading import Config
+from traind.core.files import write_file
 from traind.core.rundir import RunDirectory
-from traind.core.store import write_file
 from traind.daemon.cluster.peer import Answerer
 from traind.daemon.cluster.place import find_place
 from traind.daemon.commands import Commands

@@ -8,6 +8,7 @@ import pickle
 import select
 import socket
 import struct
+import threading
 from collections.abc import Sequence
 
 HEADER = struct.Struct("!Q")
@@ -25,6 +26,7 @@ class Channel:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
+        self._sending = threading.Lock()
         self._poller = select.poll()
         self._poller.register(descriptor, select.POLLIN)
 
@@ -33,9 +35,10 @@ class Channel:
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         data = frame(message)
-        sent = socket.send_fds(self._socket, [data], descriptors) if descriptors else 0
-        if sent < len(data):
-            self._socket.sendall(data[sent:])
+        with self._sending:
+            sent = socket.send_fds(self._socket, [data], descriptors) if descriptors else 0
+            if sent < len(data):
+                self._socket.sendall(data[sent:])
 
     def poll(self, seconds: float = 0.0) -> bool:
         return bool(self._poller.poll(seconds * 1000))

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from traind import __version__
 from traind.core.errors import DamageError, UsageError
-from traind.core.store import Bytes, Store
+from traind.core.files import Bytes
+from traind.core.store import Store
 
 FORMAT_VERSION = 1
 

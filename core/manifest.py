@@ -1,6 +1,6 @@
 """The manifest: the one document whose arrival in the store commits a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -9,6 +9,9 @@ from traind.core.documents import checksum
 from traind.core.errors import DamageError
 from traind.core.progress import Progress
 from traind.core.store import Store
+
+LARGE_BYTES = 1 << 16
+"""A smaller tensor is not worth aligning to a page, copying late, or reusing."""
 
 Reason = Literal[
     "steps",
@@ -127,9 +130,14 @@ def read_piece(store: Store, piece: Piece, buffer: memoryview) -> None:
         raise DamageError(f"{where} does not match its checksum")
 
 
+def stored_sizes(store: Store, keys: Iterable[str]) -> dict[str, int]:
+    """Of the files in all checkpoint folders that these keys lie in."""
+    folders = {"/".join(key.split("/")[:2]) for key in keys}
+    return {key: size for folder in folders for key, size in store.list(folder).items()}
+
+
 def verify_sizes(store: Store, manifest: Manifest) -> None:
-    folders = {"/".join(key.split("/")[:2]) for key in manifest.files}
-    sizes = {key: size for folder in folders for key, size in store.list(folder).items()}
+    sizes = stored_sizes(store, manifest.files)
     for key, file in manifest.files.items():
         if key not in sizes:
             raise DamageError(f"{store.location(key)} is missing")

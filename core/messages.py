@@ -1,10 +1,10 @@
 """Every message between the daemon and its children."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from traind.core.config.loading import Config
-from traind.core.manifest import Origin, Reason, Shard
+from traind.core.manifest import Origin, Piece, Reason, Shard, StoredFile
 from traind.core.probes import ProbeSet
 from traind.core.progress import Progress
 from traind.core.steering import Place, Steering
@@ -149,6 +149,8 @@ class Advanced:
     progress: Progress
     metrics: dict[str, float]
     samples: int = 0
+    blocked_seconds: float = 0.0
+    """How much of the time since the last went into snapshots."""
 
 
 @dataclass(frozen=True)
@@ -194,13 +196,19 @@ class Staging:
 
 @dataclass(frozen=True)
 class Staged:
-    """Every rank's share is in the slot."""
+    """What the slot holds once every rank has sent `Copied`."""
 
     slot: int
     progress: Progress
     origin: Origin
     reason: Reason | None
     orders: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Copied:
+    """This rank's share is in the slot."""
+
     bytes: int
     seconds: float
 
@@ -250,6 +258,8 @@ class LauncherDied:
 class Write:
     checkpoint: str
     slot: int
+    offers: dict[str, list[tuple[Piece, StoredFile]]] = field(default_factory=dict)
+    """By tensor name: what is stored already, and need not be again if it is the same."""
 
 
 @dataclass(frozen=True)

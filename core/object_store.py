@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 
+from traind.core.files import Bytes
 from traind.core.object_store_address import Address
 from traind.core.object_store_clients import BULK, QUICK, Client, make_client
 from traind.core.object_store_errors import StoreError, describe
-from traind.core.store import Bytes
 
 if TYPE_CHECKING:
     from traind.core.object_store_uploads import Uploads

@@ -16,8 +16,9 @@ from typing import Any
 from traind.core import process
 from traind.core.channel import Channel
 from traind.core.errors import TraindError
+from traind.core.files import Bytes
 from traind.core.object_store_address import is_url, parse_address
-from traind.core.store import Bytes, Store, open_store
+from traind.core.store import Store, open_store
 
 _WINDOW_BYTES = 64 << 20
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from traind.core.errors import UsageError
+from traind.core.files import create_file, write_file
 from traind.core.object_store_address import is_url
-from traind.core.store import create_file, write_file
 
 TOKEN_VARIABLE = "TRAIND_TOKEN"
 _DEFAULT_STORE = "store"

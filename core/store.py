@@ -1,21 +1,18 @@
 """The store: the one place that holds all that is needed to resume a run."""
 
 import contextlib
-import errno
 import os
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from traind.core.files import PARTIAL_SUFFIX, Bytes, create_file, read_into, sync_folder, write_file
 from traind.core.object_store_address import is_url, parse_address
 
-Bytes = bytes | bytearray | memoryview
 T = TypeVar("T")
 
 _READ_RETRY_SECONDS = (0.1, 0.3, 1.0, 2.0)
-_PARTIAL_SUFFIX = ".partial"
 
 
 class Store(Protocol):
@@ -96,7 +93,7 @@ class FolderStore:
         def read() -> dict[str, int]:
             sizes = {}
             for path in _files_below(self._path(folder)):
-                if not path.name.endswith(_PARTIAL_SUFFIX):
+                if not path.name.endswith(PARTIAL_SUFFIX):
                     with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
                         sizes[path.relative_to(self._root).as_posix()] = path.stat().st_size
             return dict(sorted(sizes.items()))
@@ -108,7 +105,7 @@ class FolderStore:
 
     def discard_partial(self, folder: str) -> None:
         for path in _files_below(self._path(folder)):
-            if path.name.startswith(".") and path.name.endswith(_PARTIAL_SUFFIX):
+            if path.name.startswith(".") and path.name.endswith(PARTIAL_SUFFIX):
                 path.unlink(missing_ok=True)
         for parent, _, _ in os.walk(self._path(folder), topdown=False):
             with contextlib.suppress(OSError):
@@ -121,7 +118,7 @@ class FolderStore:
             return
         folder = path.parent
         with contextlib.suppress(FileNotFoundError):  # another thread has removed it, empty
-            _sync_folder(folder)
+            sync_folder(folder)
         with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
             while folder != self._root:
                 folder.rmdir()
@@ -131,76 +128,6 @@ class FolderStore:
         if key.startswith("/") or ".." in key.split("/"):
             raise ValueError(f"the key {key!r} points outside the store")
         return self._root / key
-
-
-def read_into(descriptor: int, start: int, buffer: memoryview) -> int:
-    done = 0
-    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
-        done += count
-    return done
-
-
-def write_file(
-    path: Path,
-    data: Bytes,
-    mode: int = 0o666,
-    publish: Callable[[Path, Path], object] = Path.replace,
-) -> None:
-    """Write, sync, rename, then sync the folder: after a crash the file is whole or absent."""
-    _make_folder(path.parent)
-    partial = path.with_name(f".{secrets.token_hex(8)}{_PARTIAL_SUFFIX}")
-    try:
-        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        publish(partial, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-    _sync_folder(path.parent)
-
-
-def create_file(path: Path, data: Bytes, mode: int = 0o666) -> None:
-    """Like `write_file`, but raise `FileExistsError` if there is one."""
-    write_file(path, data, mode, _link_if_absent)
-
-
-def _link_if_absent(partial: Path, path: Path) -> None:
-    try:
-        os.link(partial, path)
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise
-        # This file system has no hard links, so the check and the rename are two steps.
-        if path.exists():
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
-        partial.replace(path)
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        try:
-            folder.mkdir(exist_ok=True)
-        except FileExistsError:
-            raise NotADirectoryError(
-                errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder)
-            ) from None
-        _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such sync
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _files_below(folder: Path) -> Iterator[Path]:

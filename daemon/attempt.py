@@ -46,6 +46,9 @@ class Attempt:
     def __init__(self, run: Run, leader: Leader, plan: m.Plan) -> None:
         self._run, self._leader, self._plan = run, leader, plan
         self._crew = run.roster.crew
+        self._rank_count = sum(member.ranks for member in self._crew)
+        self._staged: m.Staged | None = None
+        self._copies: dict[int, m.Copied] = {}
         self._watchdog = Watchdog(run.config.settings.recovery.deadlines, _LONGEST_TICK_SECONDS)
         self.was_ready = False
         self._ending: Ending | None = None
@@ -75,6 +78,8 @@ class Attempt:
             with contextlib.suppress(ChildDied):  # a lost node ends its ranks by itself
                 await ask_all(self._crew, EndRanks())
             leader.slots.revoke()
+            if self._staged:  # it was never whole
+                leader.clock.lost(self._staged.reason)
             run.workers.clear()
             run.wake()
         return self._divergence or self._ending
@@ -131,7 +136,8 @@ class Attempt:
         if rank == 0:
             self._watchdog.heard()
         match message:
-            case m.Advanced(progress, metrics, samples):
+            case m.Advanced(progress, metrics, samples, blocked_seconds):
+                run.goodput.spend("blocked", at_most=blocked_seconds)
                 self._on_advance(progress, metrics, samples)
             case m.Beat(phase, waiting):
                 self._on_beat(phase, waiting)
@@ -141,10 +147,12 @@ class Attempt:
             case m.Staging(slot):
                 leader.slots.overwriting(slot)
             case m.Staged():
-                run.progress = message.progress
-                run.goodput.spend("blocked", at_most=message.seconds)
-                leader.take_snapshot(message)
-                self._grant()
+                run.progress, self._staged = message.progress, message
+                leader.clock.staged(time.monotonic(), message.reason)
+                self._take_if_whole()
+            case m.Copied():
+                self._copies[rank] = message
+                self._take_if_whole()
             case m.Obeyed(order, place):
                 if order.action == "resume":
                     run.phase = "running"
@@ -162,7 +170,7 @@ class Attempt:
             case m.Done():
                 self._done.add(rank)
                 self._end(Left(), after=_CLEAN_UP_SECONDS)
-                if len(self._done) == sum(member.ranks for member in self._crew):
+                if len(self._done) == self._rank_count:
                     self._end_at = 0.0
                     run.wake()
             case m.Failed("peer", cause, trace):
@@ -178,6 +186,12 @@ class Attempt:
                 self._end(Broke("crash", cause, dead, stack))
             case m.LauncherDied():
                 self._end(Broke("crash", "the launcher died"))
+
+    def _take_if_whole(self) -> None:
+        if self._staged and len(self._copies) == self._rank_count:
+            self._leader.take_snapshot(self._staged, self._copies)
+            self._staged, self._copies = None, {}
+            self._grant()
 
     def _on_ready(self, progress: Progress, notes: tuple[str, ...]) -> None:
         run, resume = self._run, self._plan.resume

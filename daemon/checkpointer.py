@@ -11,9 +11,11 @@ from traind.core.config.changes import config_changes
 from traind.core.errors import DamageError, TraindError
 from traind.core.manifest import Manifest, Reason, merge_shards, verify_sizes
 from traind.core.messages import Staged, Write, WriteFailed, Written
+from traind.core.progress import Progress
 from traind.daemon.crew import ask_all
 from traind.daemon.journal import FencedError, now
 from traind.daemon.link import ChildDied
+from traind.daemon.reuse import Reuse
 from traind.daemon.rollback import rollback_reach
 from traind.daemon.run import Run
 from traind.daemon.slots import Slots
@@ -39,6 +41,7 @@ class PoisonedError(SaveError):
 class Checkpointer:
     def __init__(self, run: Run, slots: Slots) -> None:
         self._run, self._records, self._slots = run, run.records, slots
+        self._reuse = Reuse(run.records.store, run.records.catalog)
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
         self._serial = 0
@@ -131,10 +134,8 @@ class Checkpointer:
                 await asyncio.sleep(delays.pop(0))
         log.info("checkpoint %s at step %d (%s)", checkpoint.id, staged.progress.step, reason)
         self._records.events.add("checkpoint", staged.progress.step, f"{checkpoint.id} ({reason})")
-        try:
-            await self._records.in_thread(self._prune)
-        except OSError as error:
-            self._run.note_failure("storage", f"cannot remove old checkpoints: {error}")
+        await self._records.in_thread(self._forget_old)
+        self._track(asyncio.create_task(self._sweep()))  # nobody need wait for that
         return checkpoint
 
     async def _write_and_commit(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
@@ -142,8 +143,9 @@ class Checkpointer:
         await records.flush()  # no checkpoint may be ahead of the journal or the history
         self._serial += 1
         identifier = checkpoint_id(records.generation, self._serial)
+        offers = await records.in_thread(lambda: self._reuse.offers(self._kept(staged.progress)))
         shards = []
-        for written in await ask_all(self._run.roster.crew, Write(identifier, staged.slot)):
+        for written in await ask_all(self._run.roster.crew, Write(identifier, staged.slot, offers)):
             if isinstance(written, WriteFailed):
                 raise (PoisonedError if written.poisoned else SaveError)(written.cause)
             assert isinstance(written, Written)
@@ -170,19 +172,32 @@ class Checkpointer:
             checkpoint = records.catalog.commit(manifest)
             # A daemon that took over in between has not seen it, and will not count it.
             records.journal.check_fence()
+            self._reuse.note(manifest)
             return checkpoint, manifest
 
         checkpoint, manifest = await records.in_thread(commit)
         self._run.on_commit(manifest)
         return checkpoint
 
-    def _prune(self) -> None:
-        catalog, settings = self._records.catalog, self._run.config.settings
-        progress = [checkpoint.progress for checkpoint in catalog.checkpoints]
-        reach = rollback_reach(settings.recovery)
-        kept = retention.kept(progress, settings.checkpoint, reach)
-        unwanted = {c.id for index, c in enumerate(catalog.checkpoints) if index not in kept}
+    def _kept(self, *coming: Progress) -> list[Checkpoint]:
+        """Those that stay, once checkpoints of these states have been committed too."""
+        checkpoints, settings = self._records.catalog.checkpoints, self._run.config.settings
+        progress = [*(checkpoint.progress for checkpoint in checkpoints), *coming]
+        kept = retention.kept(progress, settings.checkpoint, rollback_reach(settings.recovery))
         wish = self._run.wanted_return
-        catalog.forget(unwanted - self._records.journal.pins - {wish and wish.target.id})
-        self._records.sweep()
-        self._records.events.flush()
+        held = self._records.journal.pins | {wish and wish.target.id}
+        return [each for index, each in enumerate(checkpoints) if index in kept or each.id in held]
+
+    def _forget_old(self) -> None:
+        catalog = self._records.catalog
+        catalog.forget({c.id for c in catalog.checkpoints} - {c.id for c in self._kept()})
+
+    async def _sweep(self) -> None:
+        async with self._turn:
+            try:
+                await self._records.in_thread(self._records.sweep)
+                await self._records.in_thread(self._records.events.flush)
+            except OSError as error:
+                self._run.note_failure("storage", f"cannot remove old checkpoints: {error}")
+            except FencedError as error:
+                self._run.abort(error)

@@ -3,10 +3,19 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 
 from traind.core.errors import TraindError
 from traind.core.manifest import STREAM_READERS, Reason
-from traind.core.messages import SLOTS, STAGING_ACTIONS, FromCheckpoint, FromMemory, Order, Staged
+from traind.core.messages import (
+    SLOTS,
+    STAGING_ACTIONS,
+    Copied,
+    FromCheckpoint,
+    FromMemory,
+    Order,
+    Staged,
+)
 from traind.core.steering import Place
 from traind.daemon.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
 from traind.daemon.cluster.roster import Member
@@ -29,7 +38,9 @@ class Leader:
         settings = run.config.settings
         self.slots = Slots()
         self.orders = Orders()
-        self.clock = SnapshotClock(settings.checkpoint.interval_seconds, time.monotonic())
+        self.clock = SnapshotClock(
+            settings.checkpoint.interval_seconds, settings.recovery.snapshot_share, time.monotonic()
+        )
         self.checkpointer = Checkpointer(run, self.slots)
         self._slots_are_sized = False
         self._flush_soon = asyncio.Event()
@@ -69,14 +80,14 @@ class Leader:
         elif self.clock.snapshot_is_due(now):
             self.orders.issue("snapshot")
 
-    def take_snapshot(self, staged: Staged) -> None:
-        """The ranks have staged it."""
+    def take_snapshot(self, staged: Staged, copies: Mapping[int, Copied]) -> None:
+        """Every rank's share is in its slot."""
         self.slots.filled(staged)
-        self.clock.staged(time.monotonic(), staged.seconds, staged.reason)
+        self.clock.copied(time.monotonic(), max(each.seconds for each in copies.values()))
         saving = self.checkpointer.save(staged, staged.reason) if staged.reason else None
         self.orders.answer(staged.orders, Answer(staged.progress.step, saving))
         if staged.progress.step > 0 and not self._slots_are_sized:  # now the optimizer has state
-            self._size_slots(staged.bytes)
+            self._size_slots(sum(each.bytes for each in copies.values()))
 
     def obeyed(self, order: Order, place: Place) -> None:
         """Recorded at once, so that no later checkpoint can be committed without it."""
@@ -106,6 +117,7 @@ class Leader:
             try:
                 if saving := self.save_from_memory(reason):
                     await saving
+                    await self.checkpointer.settle()
                 return None
             except (SaveError, FencedError) as error:
                 is_hopeless = (

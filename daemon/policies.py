@@ -1,11 +1,11 @@
 """When to restart, when to call it a hang, and when to take a snapshot. No I/O and no clock."""
 
+import math
 from collections.abc import Mapping
 
 from traind.core.manifest import Reason
 
 _FIRST_BACKOFF_SECONDS, _LAST_BACKOFF_SECONDS = 0.25, 30.0
-_SNAPSHOT_SHARE = 0.01
 _MIN_SNAPSHOT_SECONDS = 0.2
 _DRAIN_SILENCE_SECONDS = 15.0
 
@@ -55,10 +55,10 @@ class Watchdog:
 
 
 class SnapshotClock:
-    """Asks for checkpoints by the clock, and for snapshots in memory as often as 1% allows."""
+    """Asks for checkpoints by the clock, and for snapshots in memory as often as `share` allows."""
 
-    def __init__(self, checkpoint_seconds: float | None, now: float) -> None:
-        self._checkpoint_seconds = checkpoint_seconds
+    def __init__(self, checkpoint_seconds: float | None, share: float, now: float) -> None:
+        self._checkpoint_seconds, self._share = checkpoint_seconds, share
         self._last_checkpoint = now
         self._next_snapshot = now
         self._unstaged = self._unsaved = False
@@ -66,15 +66,23 @@ class SnapshotClock:
     def advanced(self) -> None:
         self._unstaged = self._unsaved = True
 
-    def staged(self, now: float, cost: float, reason: Reason | None) -> None:
-        self._next_snapshot = now + max(_MIN_SNAPSHOT_SECONDS, cost / _SNAPSHOT_SHARE)
+    def copied(self, now: float, cost: float) -> None:
+        self._next_snapshot = now + max(_MIN_SNAPSHOT_SECONDS, cost / (self._share or 1))
+
+    def staged(self, now: float, reason: Reason | None) -> None:
+        self._next_snapshot = math.inf
         self._unstaged = False
         if reason is not None:
             self._last_checkpoint, self._unsaved = now, False
+
+    def lost(self, reason: Reason | None) -> None:
+        """What was staged last never became whole."""
+        self._next_snapshot = -math.inf
+        self._last_checkpoint = -math.inf if reason else self._last_checkpoint
 
     def checkpoint_is_due(self, now: float) -> bool:
         interval = self._checkpoint_seconds
         return self._unsaved and interval is not None and now >= self._last_checkpoint + interval
 
     def snapshot_is_due(self, now: float) -> bool:
-        return self._unstaged and now >= self._next_snapshot
+        return self._share > 0 and self._unstaged and now >= self._next_snapshot

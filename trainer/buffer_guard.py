@@ -45,15 +45,21 @@ class BufferGuard:
             else:
                 buffer.data = before.clone()
 
-    def poisoned(self) -> str | None:
-        """The name of a buffer that was finite when saved and no longer is."""
-        floats = [
+    def norm(self) -> torch.Tensor | float:
+        """If it is finite, nothing is `poisoned`."""
+        floats = [now for _, now, _ in self._floats()]
+        return nn.utils.get_total_norm(floats) if floats else 0.0
+
+    def _floats(self) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+        return [
             (f"{prefix}.{name}", now, before)
             for prefix, module, name, _, before in self._saved
             if (now := module._buffers[name]) is not None and now.is_floating_point()
         ]
-        if not floats or nn.utils.get_total_norm([now for _, now, _ in floats]).isfinite():
-            return None
+
+    def poisoned(self) -> str | None:
+        """The name of a buffer that was finite when saved and no longer is."""
+        floats = self._floats()
         spoilt = (
             name for name, now, before in floats if before.isfinite().all() > now.isfinite().all()
         )

@@ -24,10 +24,11 @@ from traind.trainer.instantiate import Builder
 from traind.trainer.job import Job
 from traind.trainer.metrics import EpochMeans
 from traind.trainer.modes import Modes
-from traind.trainer.optimization import Optimization
+from traind.trainer.optimization import LentOptimizers, Optimization
 from traind.trainer.optimizers import build_optimizers
 from traind.trainer.parallel import Passes, ReplicatedPasses
 from traind.trainer.seeding import seed_plainly
+from traind.trainer.snapshot.copier import Copier
 from traind.trainer.task import Task
 from traind.trainer.tracebacks import summary
 
@@ -61,9 +62,9 @@ def build_job(
     lightning = adapt_lightning(model, config, group, progress)
     model = prepare_batchnorm(model, config, device, group.size)
     optimizations: dict[str, Optimization] = {}
-    steps = choose_steps(
-        settings, builder, model, lightning, lambda: _given_to_model(optimizations)
-    )
+    copier = Copier(device)
+    optimizers = LentOptimizers(optimizations, copier.fence)
+    steps = choose_steps(settings, builder, model, lightning, lambda: _given_to_model(optimizers))
     task = Task(model, steps, config, device)
     if lightning is None:  # Lightning leaves each module in the mode that it was built in
         task.train()
@@ -80,7 +81,6 @@ def build_job(
     if for_training:
         optimizations.update(build_optimizers(config, builder, task, lightning))
 
-    optimizers = {name: each.optimizer for name, each in optimizations.items()}
     hooks = Hooks(
         _all_hooks(config, builder, lightning), settings.seed, group.rank, progress, optimizers
     )
@@ -95,6 +95,7 @@ def build_job(
         data=data,
         task=task,
         passes=passes,
+        copier=copier,
         modes=Modes(task),
         optimizations=optimizations,
         scaler=torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16"),
@@ -139,9 +140,8 @@ def _is_lazy(task: Task) -> bool:
     return any(map(nn.parameter.is_lazy, (*task.parameters(), *task.buffers())))
 
 
-def _given_to_model(optimizations: dict[str, Optimization]) -> Any:
-    optimizers = {name: each.optimizer for name, each in optimizations.items()}
-    return optimizers if len(optimizers) > 1 else next(iter(optimizers.values()), None)
+def _given_to_model(optimizers: LentOptimizers) -> Any:
+    return dict(optimizers) if len(optimizers) > 1 else next(iter(optimizers.values()), None)
 
 
 def _materialise_lazy_modules(task: Task, data: Data, seed: int) -> None:

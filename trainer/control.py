@@ -13,6 +13,7 @@ from traind.core.manifest import Reason
 from traind.core.messages import (
     Advanced,
     Beat,
+    Copied,
     Deferred,
     Grant,
     Obeyed,
@@ -69,6 +70,7 @@ class Control:
         self.steering = plan.steering
         self._evaluation_orders: list[Order] = []
         self._leaving = False
+        self._blocked = 0.0
         self._slot: int | None = None
         self._wanted: _Wanted | None = None
 
@@ -83,7 +85,10 @@ class Control:
         job.note(metrics)
         if note_records(job.config, job.progress, metrics):
             self.schedule_checkpoint("best")
-        self.report(Advanced(job.progress, metrics, samples))
+        self.report(
+            Advanced(job.progress, metrics, samples, self._blocked + job.copier.take_waited())
+        )
+        self._blocked = 0.0
         if samples:
             self._stager.rehearse_once(self._slot)
 
@@ -149,6 +154,7 @@ class Control:
             needs_buffer = self._wanted and (self._leaving or self._wanted.wait_until is not None)
             if not (needs_buffer or (self._paused and not self._evaluation_orders)):
                 break
+            self._job.copier.finish()
             # The others wait inside the next collective, which the beat keeps from timing out.
             self.report(Beat(phase, "pause" if self._paused else "buffer"))
             waited = True
@@ -212,7 +218,8 @@ class Control:
         self._wanted = self._slot = None
         self.report(Staging(slot))
         job.group.exchange(None)  # the daemon must be told before any rank touches the slot
-        size = sum(job.group.exchange(self._stager.stage(slot)))
-        seconds = time.monotonic() - started
-        orders = tuple(wanted.orders)
-        self.report(Staged(slot, job.progress, job.origin, wanted.reason, orders, size, seconds))
+        self.report(Staged(slot, job.progress, job.origin, wanted.reason, tuple(wanted.orders)))
+        self._stager.stage(
+            slot, lambda size: self._channel.send(Copied(size, time.monotonic() - started))
+        )
+        self._blocked += time.monotonic() - started

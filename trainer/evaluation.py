@@ -35,6 +35,11 @@ def evaluate(job: Job, split: str, between_batches: Callable[[], None]) -> dict[
 def _one_pass(
     job: Job, split: str, mode: str, model: nn.Module, between_batches: Callable[[], None]
 ) -> dict[str, float]:
+    def at_boundary() -> None:
+        between_batches()
+        job.copier.fence()  # the user's code gets the average too
+
+    job.copier.fence()
     involved = nn.ModuleList([job.task, model])
     job.group.broadcast_buffers(involved)
     buffers = BufferGuard(involved, job.task.steps.objects.values())
@@ -44,7 +49,7 @@ def _one_pass(
         metric.reset()
     _start_pass(job, model, mode)
     with torch.no_grad():
-        batches = job.data.held_out[split].evaluation_batches(between_batches)
+        batches = job.data.held_out[split].evaluation_batches(at_boundary)
         for batch, counts in job.passes.rounds(batches):
             if counts:
                 hooks.call("before_step", model, mode, position=batch.position)

@@ -22,6 +22,7 @@ from traind.trainer.modes import Modes
 from traind.trainer.optimization import Optimization
 from traind.trainer.parallel import Passes
 from traind.trainer.platform import describe_platform
+from traind.trainer.snapshot.copier import Copier
 from traind.trainer.snapshot.registry import Registry
 from traind.trainer.task import Task
 
@@ -35,6 +36,7 @@ class Job:
     data: Data
     task: Task
     passes: Passes
+    copier: Copier
     modes: Modes
     optimizations: dict[str, Optimization]
     scaler: torch.amp.GradScaler

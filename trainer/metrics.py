@@ -21,8 +21,21 @@ class Tally:
         self._entries += [(name, value, weight) for name, value in values.items()]
 
     def sums(self) -> Sums:
-        floats = ((name, float(value), float(weight)) for name, value, weight in self._entries)
-        return merge({name: (value * weight, weight)} for name, value, weight in floats if weight)
+        return self.sums_with()[0]
+
+    def sums_with(self, *others: Number) -> tuple[Sums, list[float]]:
+        """Also `others` as floats. All that is on a GPU comes back in one transfer."""
+        numbers = [*others, *(number for _, *pair in self._entries for number in pair)]
+        far = [n for n in numbers if isinstance(n, torch.Tensor) and not n.is_cpu]
+        fetched = iter(torch.stack([n.reshape(()).double() for n in far]).tolist() if far else [])
+        floats = [
+            next(fetched) if isinstance(n, torch.Tensor) and not n.is_cpu else float(n)
+            for n in numbers
+        ]
+        first = len(others)
+        entries = zip(self._entries, floats[first::2], floats[first + 1 :: 2], strict=True)
+        parts = ({name: (v * weight, weight)} for (name, *_), v, weight in entries if weight)
+        return merge(parts), floats[:first]
 
 
 def merge(parts: Iterable[Sums]) -> Sums:

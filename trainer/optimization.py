@@ -1,9 +1,8 @@
 """An optimizer with its scheduler: the update, and their state by parameter name."""
 
 import inspect
-import math
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +14,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from traind.core.errors import UsageError
 from traind.trainer.features.warmup import Warmup
 from traind.trainer.fsdp.tensors import local
-from traind.trainer.group import Group
 
 _CLIP_EPSILON = 1e-6  # as in torch
 # The keys of a parameter group that torch's schedulers write.
@@ -42,6 +40,8 @@ class Optimization:
     ) -> None:
         self.optimizer, self.schedule, self.scheduler = optimizer, schedule, schedule.scheduler
         self._names = names
+        self.is_lent = False
+        """Whether the user's code has had the optimizer in hand."""
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         # A resume, and the replay of a schedule, rightly step the scheduler first.
@@ -64,17 +64,34 @@ class Optimization:
     def by_name(self) -> dict[str, nn.Parameter]:
         return {self._names[parameter]: parameter for parameter in self.parameters}
 
-    def clip(self, max_norm: float | None, group: Group) -> float:
-        """Clip the gradients by their global norm, and return that norm as it was."""
-        parameters = [parameter for parameter in self.parameters if parameter.grad is not None]
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    def resting_state(self) -> list[torch.Tensor]:
+        """What only an update changes. Others' optimizers may use hooks on the forward pass."""
+        is_torchs = any(
+            kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Optimizer
+            for kind in type(self.optimizer).__mro__
+        )
+        states = self.optimizer.state.values() if is_torchs and not self.is_lent else []
+        return [v for state in states for v in state.values() if isinstance(v, torch.Tensor)]
+
+    def gradient_norm(self, rank: int) -> tuple[torch.Tensor, bool]:
+        """The norm, and whether it is only of this rank's part of the gradients."""
+        gradients = self._gradients()
         if any(isinstance(gradient, DTensor) for gradient in gradients):
-            return _clip_shards(gradients, max_norm, group)
+            own = [local(each) for each in gradients if isinstance(each, DTensor) or rank == 0]
+            return nn.utils.get_total_norm(own), True
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-        norm = nn.utils.get_total_norm(dense)
-        if max_norm is not None:
-            nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        return float(norm)
+        return nn.utils.get_total_norm(dense), False
+
+    def clip(self, max_norm: float, norm: torch.Tensor) -> None:
+        gradients = self._gradients()
+        if any(isinstance(gradient, DTensor) for gradient in gradients):
+            factor = min(1.0, max_norm / (float(norm) + _CLIP_EPSILON))
+            torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+        else:
+            nn.utils.clip_grads_with_norm_(self.parameters, max_norm, norm)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def update(self, step: int, scale: float, closure: Callable[[], float]) -> None:
         """A warm-up and a scale hold only during the update. Many schedulers build on the rate that
@@ -144,12 +161,24 @@ class Optimization:
         return {**state, "param_groups": groups}
 
 
-def _clip_shards(gradients: list[torch.Tensor], max_norm: float | None, group: Group) -> float:
-    counted = [local(each) for each in gradients if isinstance(each, DTensor) or group.rank == 0]
-    norm = math.hypot(*group.exchange(float(nn.utils.get_total_norm(counted))))
-    if max_norm is not None and max_norm < norm + _CLIP_EPSILON:
-        torch._foreach_mul_([local(each) for each in gradients], max_norm / (norm + _CLIP_EPSILON))
-    return norm
+class LentOptimizers(Mapping[str, torch.optim.Optimizer]):
+    """The optimizers as the user's code gets them. It may change their state, now or later."""
+
+    def __init__(
+        self, optimizations: Mapping[str, Optimization], fence: Callable[[], None]
+    ) -> None:
+        self._optimizations, self._fence = optimizations, fence
+
+    def __getitem__(self, name: str) -> torch.optim.Optimizer:
+        self._fence()
+        self._optimizations[name].is_lent = True
+        return self._optimizations[name].optimizer
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._optimizations)
+
+    def __len__(self) -> int:
+        return len(self._optimizations)
 
 
 def _as_saved(loaded: Any, saved: Any, parameter: nn.Parameter) -> Any:

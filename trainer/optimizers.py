@@ -42,7 +42,9 @@ def build_optimizers(
         raise config.source.error(("optimizer",), "this key is required")
     optimizer, scheduler, interval, metric = lightning.configure_optimizers()
     schedule = Schedule(scheduler, interval, metric, Warmup(settings.warmup))
-    return {DEFAULT_OPTIMIZER: Optimization(optimizer, names, schedule)}
+    optimization = Optimization(optimizer, names, schedule)
+    optimization.is_lent = True  # the module made it, and may have kept it
+    return {DEFAULT_OPTIMIZER: optimization}
 
 
 def matching(

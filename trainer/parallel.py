@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch
 from traind.trainer.group import Group
-from traind.trainer.metrics import Sums, Tally
+from traind.trainer.metrics import Tally
 from traind.trainer.seeding import seed_at
 from traind.trainer.task import Task
 
@@ -26,7 +26,7 @@ class Passes:
     def __init__(self, task: Task, group: Group, device: torch.device, seed: int) -> None:
         self._task, self._group, self._device, self._seed = task, group, device, seed
 
-    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Sums:
+    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
         """Leave the gradient of the batch's mean loss in `.grad`.
 
         `turn` counts the optimizers that have used this batch before.
@@ -34,7 +34,7 @@ class Passes:
         tally = Tally()
         for part in batch.parts:
             scale(self._loss(step, turn, batch, part, tally)).backward()
-        return tally.sums()
+        return tally
 
     def rounds(self, parts: Iterable[MicroBatch | None]) -> Iterator[tuple[MicroBatch, bool]]:
         """The micro-batches to run, and whether each counts. `None` is a round without one."""
@@ -73,14 +73,14 @@ class ReplicatedPasses(Passes):
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
 
-    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Sums:
+    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
         ddp, tally = self._wrapped(), Tally()
         for index, part in enumerate(batch.parts, start=1):
             with contextlib.nullcontext() if index == batch.count else ddp.no_sync():
                 scale(ddp(functools.partial(self._loss, step, turn, batch, part, tally))).backward()
         if batch.count == 0:
             scale(ddp(None)).backward()
-        return tally.sums()
+        return tally
 
     def _wrapped(self) -> DistributedDataParallel:
         """DDP knows only the weights that were trainable when it was made."""

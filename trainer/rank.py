@@ -76,6 +76,7 @@ def _train(
     try:
         train(job, control)
     except Exit:
+        job.copier.finish()
         job.data.train.close()
 
 

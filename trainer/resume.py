@@ -74,11 +74,7 @@ def _resume(
     job.hooks.call("before_run", job.task.model)
     notes += [f"accepted a change: {change}" for change in changes]
     same_ranks = saved.origin.platform["ranks"] == group.size
-    sharded = job.registry.sharded_weights()
-    state = saved.load(
-        group.rank if same_ranks else 0,
-        lambda name: sharded.get(name, sharded.get(name.rpartition(".")[0])),
-    )
+    state = saved.load(group.rank if same_ranks else 0, job.registry.destinations())
     load_state(job, state, anew=adapt_state(job, state, changes, notes))
     if changes or progress.finished:
         progress.floor_step = progress.step

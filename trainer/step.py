@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from traind.core.errors import suggestion
 from traind.trainer.data.loading import Batch
 from traind.trainer.job import Job
@@ -74,6 +76,7 @@ def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> tuple[Sums, f
         total, weight = result[0][job.task.steps.train[name].loss]
         return total / weight
 
+    job.copier.fence()
     seed_at(job.settings.seed, f"update {name}", job.progress.step)
     job.optimizations[name].update(job.progress.step, lr_scale, closure)
     return first
@@ -83,22 +86,28 @@ def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBat
     """Compute and clip the gradients. Returns the metrics of all ranks, and the gradients' norm."""
     step, optimization = job.task.steps.train[name], job.optimizations[name]
     job.task.zero_grad()
-    own = job.passes.backpropagate(
+    tally = job.passes.backpropagate(
         step, list(job.optimizations).index(name), batch, job.scaler.scale
     )
-    reports = job.group.exchange((own, job.buffers.poisoned()))
-    sums = merge(rank_sums for rank_sums, _ in reports)
+    job.scaler.unscale_(optimization.optimizer)
+    norm, is_part = optimization.gradient_norm(job.group.rank)
+    # On a GPU, this is the one place in a step where the host waits for it.
+    own, (own_norm, buffers_norm) = tally.sums_with(norm, job.buffers.norm())
+    poisoned = None if math.isfinite(buffers_norm) else job.buffers.poisoned()
+    reports = job.group.exchange((own, poisoned, own_norm))
+    sums = merge(report[0] for report in reports)
     loss = sums.get(step.loss, (math.nan,))[0]
     if not math.isfinite(loss):
         return BadBatch(f"the loss is {loss}")
-    if poisoned := next((buffer for _, buffer in reports if buffer), None):
+    if poisoned := next((report[1] for report in reports if report[1]), None):
         return BadBatch(f"the buffer {poisoned} is no longer finite")
 
-    job.scaler.unscale_(optimization.optimizer)
-    norm = optimization.clip(job.settings.train.clip_norm, job.group)
-    if math.isfinite(norm):
-        return sums, norm
-    return BadBatch(f"the gradient's norm is {norm}", overflow=job.scaler.get_scale() > 1)
+    total = math.hypot(*(report[2] for report in reports)) if is_part else own_norm
+    if not math.isfinite(total):
+        return BadBatch(f"the gradient's norm is {total}", overflow=job.scaler.get_scale() > 1)
+    if (max_norm := job.settings.train.clip_norm) is not None:
+        optimization.clip(max_norm, torch.tensor(total) if is_part else norm)
+    return sums, total
 
 
 def advance_schedulers(job: Job, interval: Literal["step", "epoch"], new: dict[str, float]) -> None:
@@ -109,6 +118,7 @@ def advance_schedulers(job: Job, interval: Literal["step", "epoch"], new: dict[s
         schedule = optimization.schedule
         has_begun = job.progress.step > schedule.warmup.steps or not schedule.warmup.steps
         if schedule.scheduler is not None and schedule.interval == interval and has_begun:
+            job.copier.fence()
             seed_at(job.settings.seed, "schedule", job.progress.step)
             if optimization.follows_metric:
                 _follow_metric(job, optimization, new)

@@ -20,6 +20,7 @@ from traind.core.config.features import (
 from traind.core.config.notices import NoticesConfig
 from traind.core.config.values import (
     Count,
+    Fraction,
     Function,
     Name,
     NotNegative,
@@ -130,6 +131,8 @@ class CheckpointConfig(Section):
     """Anything of yours, copied into each manifest."""
     max_wait_seconds: NotNegative = 2.0
     """How long a checkpoint that is due by count holds training up while storage is behind."""
+    overlap: Literal["none", "optimizer", "weights"] = "optimizer"
+    """What is copied for a snapshot while the next step computes. `weights` adds to `optimizer`."""
     store: Text | None = None
     """A folder, or an s3://, oss://, gs:// or az:// URL, for the run. By default RUN_DIR/store."""
 
@@ -151,6 +154,8 @@ class RecoveryConfig(Section):
     """The deadline for an evaluation batch. By default a step's."""
     grace_seconds: Positive | None = None
     """Exit at most this long after a preemption."""
+    snapshot_share: Fraction = 0.01
+    """The share of the time that goes into snapshots in memory, from which crashed ranks resume."""
     on_nonfinite: Literal["skip", "rollback", "pause", "fail"] = "skip"
     """What to do when a loss or gradient is not finite."""
     max_skips: PositiveCount = 10

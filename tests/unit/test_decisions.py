@@ -84,14 +84,16 @@ def test_the_watchdog_has_a_deadline_for_each_phase_and_ignores_a_freeze():
 
 
 def test_snapshots_take_one_percent_and_only_new_state_is_saved():
-    clock = SnapshotClock(checkpoint_seconds=300, now=0)
+    clock = SnapshotClock(checkpoint_seconds=300, share=0.01, now=0)
     assert not clock.snapshot_is_due(1000)
     assert not clock.checkpoint_is_due(1000)
-    clock.staged(now=10, cost=0.5, reason=None)
+    clock.staged(now=9, reason=None)
     clock.advanced()
+    assert not clock.snapshot_is_due(1000)
+    clock.copied(now=10, cost=0.5)
     assert [clock.snapshot_is_due(now) for now in (59, 60)] == [False, True]
     assert [clock.checkpoint_is_due(now) for now in (299, 300)] == [False, True]
-    clock.staged(now=200, cost=0.5, reason="request")
+    clock.staged(now=200, reason="request")
     clock.advanced()
     assert [clock.checkpoint_is_due(now) for now in (499, 500)] == [False, True]
 
@@ -105,7 +107,7 @@ def test_slots_spare_the_newest_snapshot_and_those_being_written():
         assert slots.grant() is None
         slots.overwriting(slot)
         survivor = slots.newest
-        slots.filled(Staged(slot, Progress(step=step), None, None, (), 0, 0))
+        slots.filled(Staged(slot, Progress(step=step), None, None, ()))
         return slot, survivor and survivor.progress.step
 
     assert [stage(step) for step in (1, 2, 3)] == [(0, None), (1, 1), (0, 2)]

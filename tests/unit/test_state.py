@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from traind.core.catalog import Catalog, read_manifest
 from traind.core.manifest import Manifest, Origin, merge_shards
+from traind.core.messages import Write
 from traind.core.progress import Progress
 from traind.core.store import FolderStore
 from traind.trainer.group import Group
@@ -53,7 +54,7 @@ def round_trip(request, tmp_path):
         if request.param == "memory":
             return SavedSnapshot([Buffer(descriptor)], ORIGIN, Group()).load(0)["thing"]
         store = FolderStore(tmp_path / "store")
-        shards = write_snapshot(store, "1-1", [Buffer(descriptor)]).shards
+        shards = write_snapshot(store, Write("1-1", 0), [Buffer(descriptor)]).shards
         head = {"id": "1-1", "run_id": "r", "generation": 1, "parent": None, "created": ""}
         head |= {"reason": "final", "progress": Progress(), "origin": ORIGIN, "goodput": {}}
         Catalog(store).commit(Manifest(**head, **merge_shards(shards)))

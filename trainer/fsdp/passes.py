@@ -16,7 +16,7 @@ from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch, to_device
 from traind.trainer.fsdp.units import shard
 from traind.trainer.group import Group
-from traind.trainer.metrics import Sums, Tally
+from traind.trainer.metrics import Tally
 from traind.trainer.parallel import Passes, Scale
 from traind.trainer.task import Task
 
@@ -40,7 +40,7 @@ class ShardedPasses(Passes):
         self._averaged = averaged and shard(averaged, averaged, config, mesh)
         self._buffers = BufferGuard(task, task.steps.objects.values())
 
-    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Sums:
+    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
         self._group.broadcast_buffers(self._task)
         tally, missing = Tally(), max(self._group.exchange(batch.count)) - batch.count
         for part, is_own in self.rounds(itertools.chain(batch.parts, [None] * missing)):
@@ -52,7 +52,7 @@ class ShardedPasses(Passes):
             if not is_own:
                 self._buffers.restore()
         self._average_scalars()
-        return tally.sums()
+        return tally
 
     def rounds(self, parts: Iterable[MicroBatch | None]) -> Iterator[tuple[MicroBatch, bool]]:
         latest = None

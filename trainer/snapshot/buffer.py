@@ -16,14 +16,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from traind.core.errors import TraindError
+from traind.core.manifest import LARGE_BYTES
 from traind.trainer.fsdp.tensors import local, own_rows
 from traind.trainer.snapshot.codec import dtype_name, dtype_named
 
 _HEADER = struct.Struct("<QQ")
 INCOMPLETE = _HEADER.pack(_HEADER.size, 0)
 _SMALL_ALIGNMENT = 64
-_PAGE_ALIGNED_FROM = 1 << 16
 _MADV_POPULATE_WRITE = 23
+_MOST_VIEWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Placed:
     whole: list[int] | None = None
     """If these are some rows of a sharded tensor: its shape."""
     first_row: int = 0
+
+    @property
+    def offset(self) -> list[int]:
+        return [0 if axis else self.first_row for axis in range(len(self.shape))]
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
     placed, end = {}, _HEADER.size
     for name, tensor in tensors.items():
         own = local(tensor)
-        alignment = mmap.PAGESIZE if own.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
+        alignment = mmap.PAGESIZE if own.nbytes >= LARGE_BYTES else _SMALL_ALIGNMENT
         start = -(-end // alignment) * alignment
         placed[name] = Placed(dtype_name(own.dtype), list(own.shape), start, own.nbytes)
         if isinstance(tensor, DTensor):
@@ -64,39 +69,53 @@ def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
 
 
 class Buffer:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, pinned: bool = False) -> None:
+        """A `pinned` one takes copies from a GPU with no help from the CPU."""
+        self._descriptor, self._pinned = descriptor, pinned
+        self._memory = memoryview(b"")
+        self._views: dict[int, tuple[Placed, torch.Tensor]] = {}
+        self._populating: threading.Thread | None = None
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def map(self, size: int) -> bool:
-        """Make at least `size` bytes addressable. Returns whether the mapping had to grow."""
-        if size <= len(self._bytes):
-            return False
+    def map(self, size: int) -> None:
+        """Make at least `size` bytes ready for use."""
+        self.fault_in(size)
+        if self._populating and self._pinned:
+            self._populating.join()
+
+    def fault_in(self, size: int) -> None:
+        """Have the kernel find the pages now, in the background. The contents do not change."""
+        if size > len(self._bytes):
+            old, waited_for = self._bytes, self._populating
+            self._grow(size)
+            device = torch.cuda.current_device() if self._pinned else None
+            arguments = (waited_for, old, self._bytes, device)
+            self._populating = threading.Thread(target=_populate, args=arguments, daemon=True)
+            self._populating.start()
+
+    def _grow(self, size: int) -> None:
         if os.fstat(self._descriptor).st_size < size:
             os.ftruncate(self._descriptor, size)
         mapping = mmap.mmap(self._descriptor, size)
         mapping.madvise(mmap.MADV_DONTFORK)  # loader workers have no business here
         self._bytes = torch.frombuffer(mapping, dtype=torch.uint8)
-        return True
-
-    def fault_in(self, size: int) -> None:
-        """Have the kernel find the pages now, in the background. The contents do not change."""
-
-        def populate(memory: torch.Tensor) -> None:
-            # Through ctypes, which releases the GIL. Kernels before 5.14 refuse, which only
-            # makes the first snapshot slower.
-            address, length = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
-            ctypes.CDLL(None).madvise(address, length, _MADV_POPULATE_WRITE)
-
-        if self.map(size):
-            threading.Thread(target=populate, args=(self._bytes,), daemon=True).start()
+        self._memory = memoryview(mapping)
+        self._views.clear()
 
     def raw(self, place: Placed) -> torch.Tensor:
         return self._bytes[place.start : place.start + place.bytes]
 
+    def memory(self, place: Placed) -> memoryview:
+        return self._memory[place.start : place.start + place.bytes]
+
     def tensor(self, place: Placed) -> torch.Tensor:
         """A view of the buffer, and no copy."""
-        return self.raw(place).view(dtype_named(place.dtype)).view(place.shape)
+        if (view := self._views.get(place.start)) is None or view[0] != place:
+            tensor = self.raw(place).view(dtype_named(place.dtype)).view(place.shape)
+            if len(self._views) > _MOST_VIEWS:  # the state keeps changing its shape
+                self._views.clear()
+            view = self._views[place.start] = place, tensor
+        return view[1]
 
     def mark_incomplete(self) -> None:
         """Until the next `write_index`, nobody can take what is here for a snapshot."""
@@ -113,5 +132,23 @@ class Buffer:
             raise TraindError("the snapshot in memory is incomplete")
         members = json.loads(os.pread(self._descriptor, length, start))
         tensors = {name: Placed(**place) for name, place in members.pop("tensors").items()}
-        self.map(start)
+        if start > len(self._bytes):
+            self._grow(start)
         return Index(tensors=tensors, **members)
+
+
+def _populate(
+    earlier: threading.Thread | None, old: torch.Tensor, memory: torch.Tensor, gpu: int | None
+) -> None:
+    # Through ctypes, which releases the GIL. Kernels before 5.14 refuse, which only makes the first
+    # snapshot slower. So does a refusal to pin.
+    address, length = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
+    ctypes.CDLL(None).madvise(address, length, _MADV_POPULATE_WRITE)
+    if gpu is not None:
+        if earlier:
+            earlier.join()
+        torch.cuda.set_device(gpu)
+        runtime = torch.cuda.cudart()
+        if len(old) and old.is_pinned():
+            runtime.cudaHostUnregister(old.data_ptr())
+        runtime.cudaHostRegister(memory.data_ptr(), len(memory), 0)

@@ -6,7 +6,7 @@ What JSON lacks is an object with a `$` member that names the type, and the cont
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -122,6 +122,15 @@ def _encode_tensor(tensor: torch.Tensor, path: TreePath, store: StoreTensor) -> 
     if tensor.layout != torch.strided:
         raise UnsavableError(path, f"a tensor of layout {tensor.layout}")
     return "tensor", store(path, tensor)
+
+
+def tensor_names(tree: Any) -> Iterator[str]:
+    """Those of the plain tensors that `decode` will load."""
+    if isinstance(tree, dict) and tree.get("$") == "tensor":
+        yield tree["v"]
+    elif isinstance(tree, dict | list):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from tensor_names(item)
 
 
 def decode(tree: Any, load: LoadTensor) -> Any:

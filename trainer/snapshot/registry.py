@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from traind.trainer.fsdp.tensors import identity
 from traind.trainer.optimization import Optimization
 from traind.trainer.snapshot import codec
+from traind.trainer.snapshot.destinations import Destinations
 
 Kind = Literal["replicated", "buffer", "shard", "private"]
 
@@ -25,6 +26,8 @@ class Capture:
     """The tensors that this rank has to save."""
     shared: list[str]
     """Those among them that the other ranks have too, and do not save."""
+    weights: dict[str, str]
+    """Those that are weights of the first root, with their names in it."""
 
 
 class Registry:
@@ -61,20 +64,31 @@ class Registry:
             vars(state)["_metadata"] = getattr(component.state_dict(), "_metadata", None)
         component.load_state_dict(state)
 
-    def sharded_weights(self) -> dict[str, DTensor]:
-        """By the name that each is saved under. Optimizer state has one more part to its name."""
+    def destinations(self) -> Destinations:
         weights: dict[str, torch.Tensor] = {}
+        owners: dict[str, torch.Tensor] = {}
         for name, component in self._components.items():
             if isinstance(component, nn.Module):
-                named = component.named_parameters(remove_duplicate=False)
-                weights |= {f"{name}/{key}": weight for key, weight in named}
+                named = dict(component.named_parameters(remove_duplicate=False))
+                state = component.state_dict()  # a hook on it may put something else in their place
+                weights |= {
+                    f"{name}/{key}": weight
+                    for key, weight in named.items()
+                    if isinstance(weight, DTensor)
+                    or (
+                        name in ("model", "ema")
+                        and isinstance(saved := state.get(key), torch.Tensor)
+                        and identity(saved) == identity(weight)
+                    )
+                }
             elif isinstance(component, Optimization):
-                weights |= {f"{name}/state.{key}": w for key, w in component.by_name().items()}
-        return {name: weight for name, weight in weights.items() if isinstance(weight, DTensor)}
+                owners |= {f"{name}/state.{key}": w for key, w in component.by_name().items()}
+        return Destinations(weights, owners)
 
     def capture(self, rank: int, ranks: int) -> Capture:
         kinds: dict[object, Kind] = {identity(buffer): "buffer" for buffer in self._root.buffers()}
-        kinds.update({identity(weight): "replicated" for weight in self._root.parameters()})
+        weights = {identity(weight): name for name, weight in self._root.named_parameters()}
+        kinds.update(dict.fromkeys(weights, "replicated"))
         names: dict[object, str] = {}
         found: dict[str, tuple[torch.Tensor, Kind]] = {}
 
@@ -88,7 +102,10 @@ class Registry:
             name += f"@{rank}" if kind == "private" and rank else ""
             while name in found:
                 name += "_"
-            names[key], found[name] = name, (tensor.detach(), kind)
+            names[key], found[name] = (
+                name,
+                (tensor.detach() if tensor.requires_grad else tensor, kind),
+            )
             return name
 
         state = {
@@ -103,12 +120,21 @@ class Registry:
             if kind in ("shard", "private") or owners.get(name, 0) == rank
         }
         return Capture(
-            state, own, [name for name in own if found[name][1] in ("replicated", "buffer")]
+            state,
+            own,
+            [name for name in own if found[name][1] in ("replicated", "buffer")],
+            {
+                name: weights[key].removeprefix("0.")
+                for key, name in names.items()
+                if name in own and weights.get(key, "").startswith("0.")
+            },
         )
 
 
 def balance(sizes: dict[str, int], ranks: int) -> dict[str, int]:
     """An owner for each tensor: the largest first, each to the rank with the fewest bytes."""
+    if ranks == 1:
+        return dict.fromkeys(sizes, 0)
     loads = [(0, rank) for rank in range(ranks)]
     owners = {}
     for name in sorted(sizes, key=lambda name: (-sizes[name], name)):

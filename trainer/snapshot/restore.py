@@ -1,36 +1,34 @@
 """Reads saved state back, from a checkpoint or from the buffers. It needs no torchsnapshot."""
 
+import ctypes
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from traind.core.catalog import read_manifest
 from traind.core.manifest import Manifest, Origin, Piece, read_piece, verify
 from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
+from traind.core.object_store_address import is_url
 from traind.core.object_store_process import open_store_apart
 from traind.core.progress import Progress
 from traind.core.store import Store
-from traind.trainer.fsdp.tensors import from_rows, own_rows
 from traind.trainer.group import Group
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Placed
+from traind.trainer.snapshot.destinations import Destination, Destinations, allocate
 
-ShardedLike = Callable[[str], DTensor | None]
-"""By a saved tensor's name: the weight that it is to be sharded like, if it has that shape."""
-
-
-def _never(_name: str) -> None:
-    return None
+_ANYWHERE = Destinations()
+_READERS = 4
 
 
 class Saved(Protocol):
     progress: Progress
     origin: Origin
 
-    def load(self, rank: int, sharded_like: ShardedLike = _never) -> dict[str, Any]:
+    def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         """The state that this rank had, by component. Every rank must call this."""
 
 
@@ -53,43 +51,35 @@ class SavedCheckpoint:
         self.progress, self.origin = manifest.progress, manifest.origin
         self.components = set(manifest.state)
 
-    def load(self, rank: int, sharded_like: ShardedLike = _never) -> dict[str, Any]:
+    def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         verify(self._store, self._manifest, tensors=False)
-        return self.load_components(self._manifest.state, rank, sharded_like)
+        return self.load_components(self._manifest.state, rank, to)
 
     def load_components(
-        self, names: Collection[str], rank: int = 0, sharded_like: ShardedLike = _never
+        self, names: Collection[str], rank: int = 0, to: Destinations = _ANYWHERE
     ) -> dict[str, Any]:
         trees = self._manifest.state | self._manifest.rank_state.get(rank, {})
-        tensor = functools.cache(lambda name: self._tensor(name, sharded_like(name)))
-        return {name: codec.decode(trees[name], tensor) for name in names}
+        # A bucket's client is another process, and reads each object in parallel parts anyway.
+        readers = 1 if is_url(self._store.location()) else _READERS
+        return _decode({n: trees[n] for n in names}, lambda name: self._tensor(name, to), readers)
 
-    def _tensor(self, name: str, like: DTensor | None) -> torch.Tensor:
+    def _tensor(self, name: str, to: Destinations) -> Destination:
         stored = self._manifest.tensors[name]
-        dtype = codec.dtype_named(stored.dtype)
-        if not stored.shape:
-            return self._piece(stored.pieces[0], dtype)
-        if like is not None and list(like.shape) == stored.shape:
-            return from_rows(self._rows(name, own_rows(like), dtype), like)
-        return self._rows(name, range(stored.shape[0]), dtype)
-
-    def _rows(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
-        stored = self._manifest.tensors[name]
-        wanted = torch.empty([len(rows), *stored.shape[1:]], dtype=dtype, device="cpu")
+        found = to.find(name, codec.dtype_named(stored.dtype), stored.shape)
+        memory, rows = torch.atleast_1d(found.memory), found.rows
         for piece in stored.pieces:
-            first = piece.offset[0]
-            start, stop = max(first, rows.start), min(first + piece.shape[0], rows.stop)
-            place = wanted[start - rows.start : stop - rows.start]
-            if stop - start == piece.shape[0]:
-                read_piece(self._store, piece, place.view(-1).view(torch.uint8).numpy().data)
+            first, count = (piece.offset[0], piece.shape[0]) if piece.shape else (0, 1)
+            start, stop = max(first, rows.start), min(first + count, rows.stop)
+            if stop - start == count:
+                self._read(piece, memory[start - rows.start : stop - rows.start])
             elif start < stop:  # its checksum is of the whole piece
-                place.copy_(self._piece(piece, dtype)[start - first : stop - first])
-        return wanted
+                whole = self._read(piece, allocate(memory.dtype, piece.shape))
+                memory[start - rows.start : stop - rows.start] = whole[start - first : stop - first]
+        return found
 
-    def _piece(self, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
-        raw = torch.empty(piece.bytes, dtype=torch.uint8, device="cpu")
-        read_piece(self._store, piece, raw.numpy().data)
-        return raw.view(dtype).view(piece.shape)
+    def _read(self, piece: Piece, into: torch.Tensor) -> torch.Tensor:
+        read_piece(self._store, piece, _bytes(into).numpy().data)
+        return into
 
 
 class SavedSnapshot:
@@ -102,37 +92,51 @@ class SavedSnapshot:
         self.progress = Progress(**self._shares[group.rank][1].progress)
         self.origin = origin
 
-    def load(self, rank: int, sharded_like: ShardedLike = _never) -> dict[str, Any]:
-        buffer, index = self._shares[rank]
-        shared = self._shared_tensors()
+    def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
+        own = self._shares[rank]
+        places = {name: (own[0], place) for name, place in own[1].tensors.items()}
+        for buffer, index in self._shares.values():
+            places |= {name: (buffer, index.tensors[name]) for name in index.shared}
+        far = self._from_other_nodes(to)
 
-        @functools.cache
-        def tensor(name: str) -> torch.Tensor:
-            if name in shared:
-                return shared[name]
-            own, like = buffer.tensor(index.tensors[name]).clone(), sharded_like(name)
-            return own if like is None or not index.tensors[name].whole else from_rows(own, like)
-
-        return {name: codec.decode(tree, tensor) for name, tree in index.state.items()}
-
-    def _shared_tensors(self) -> dict[str, torch.Tensor]:
-        """Those that one rank staged for all. The other nodes' come over the network."""
-        group = self._group
-        tensors = {
-            name: buffer.tensor(index.tensors[name]).clone()
-            for buffer, index in self._shares.values()
-            for name in index.shared
-        }
-        if len(self._shares) < group.size:
-            index = self._shares[group.rank][1]
-            offers: list[dict[str, Placed]] = group.gather(
-                {name: index.tensors[name] for name in index.shared}
+        def tensor(name: str) -> Destination:
+            if name in far:
+                return far[name]
+            buffer, place = places[name]
+            found = to.find(name, codec.dtype_named(place.dtype), place.whole or place.shape)
+            ctypes.memmove(
+                found.memory.data_ptr(), buffer.raw(place).data_ptr(), found.memory.nbytes
             )
-            for owner, places in enumerate(offers):
-                for name, place in places.items():
-                    if name not in tensors:
-                        dtype = codec.dtype_named(place.dtype)
-                        tensors[name] = torch.empty(place.shape, dtype=dtype, device="cpu")
-                    if place.bytes:
-                        group.broadcast(tensors[name].view(-1).view(torch.uint8), owner)
-        return tensors
+            return found
+
+        return _decode(own[1].state, tensor, _READERS)
+
+    def _from_other_nodes(self, to: Destinations) -> dict[str, Destination]:
+        """Tensors that one rank staged for all have to come over the network."""
+        group, far = self._group, {}
+        if len(self._shares) == group.size:
+            return {}
+        index = self._shares[group.rank][1]
+        offers: list[dict[str, Placed]] = group.gather({n: index.tensors[n] for n in index.shared})
+        for owner, places in enumerate(offers):
+            for name, place in places.items():
+                far[name] = found = to.find(name, codec.dtype_named(place.dtype), place.shape)
+                if owner == group.rank:
+                    found.memory.copy_(self._shares[owner][0].tensor(place))
+                if place.bytes:
+                    group.broadcast(_bytes(found.memory), owner)
+        return far
+
+
+def _decode(
+    trees: Mapping[str, Any], load: Callable[[str], Destination], threads: int
+) -> dict[str, Any]:
+    names = list(dict.fromkeys(codec.tensor_names(list(trees.values()))))
+    with ThreadPoolExecutor(threads) as pool:
+        loaded = dict(zip(names, pool.map(load, names), strict=True))
+    tensor = functools.cache(lambda name: (loaded.pop(name, None) or load(name)).filled())
+    return {name: codec.decode(tree, tensor) for name, tree in trees.items()}
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)

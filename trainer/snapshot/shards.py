@@ -1,16 +1,22 @@
 """Writes one rank's buffer as a torchsnapshot snapshot. Only this module imports torchsnapshot."""
 
 import asyncio
+import json
 import os
+import posixpath
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote
 
+import torch
+
 from traind.core.documents import checksum
+from traind.core.files import Bytes
 from traind.core.manifest import Piece, Shard, StoredFile, StoredTensor
 from traind.core.object_store_address import is_url
-from traind.core.store import Bytes, Store
+from traind.core.store import Store
 from traind.trainer.snapshot.buffer import Buffer, Index, Placed
 
 with warnings.catch_warnings():
@@ -18,6 +24,9 @@ with warnings.catch_warnings():
     from torchsnapshot import Snapshot, StateDict
     from torchsnapshot.io_types import ReadIO, StoragePlugin, WriteIO
     from torchsnapshot.manifest import TensorEntry
+    from torchsnapshot.snapshot import SNAPSHOT_METADATA_FNAME
+
+Reused = tuple[Piece, StoredFile]
 
 _KNOBS = {
     # Tensors below this size are copied into shared files, which saves a sync for each.
@@ -45,28 +54,33 @@ _FOLDER_THREADS = 4
 _BUCKET_THREADS = 8  # they mostly wait for answers
 
 
-def write_shard(store: Store, folder: str, buffer: Buffer, index: Index) -> Shard:
-    """Every file is durable on return."""
+def write_shard(
+    store: Store, folder: str, buffer: Buffer, index: Index, reused: Mapping[str, Reused]
+) -> Shard:
+    """Every file is durable on return. Tensors that are `reused` are only pointed to."""
     os.environ.update(_KNOBS)
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torchsnapshot")
     app_state: dict[str, Any] = {}
-    paths = {}
+    paths, elsewhere = {}, {}
     for name, place in index.tensors.items():
         if place.bytes:
             component, key = map(_file_name, name.split("/", 1))
             view = buffer.tensor(place) if _is_native(place) else buffer.raw(place)
-            app_state.setdefault(component, StateDict())[key] = view
-            paths[name] = f"0/{component}/{key}"
+            state = app_state.setdefault(component, StateDict())
+            if name in reused:
+                elsewhere[f"0/{component}/{key}"] = _entry(view, reused[name][0], folder)
+            else:
+                state[key], paths[name] = view, f"0/{component}/{key}"
     count = _BUCKET_THREADS if is_url(store.location()) else _FOLDER_THREADS
     with ThreadPoolExecutor(count) as threads:
-        plugin = _Plugin(store, folder, threads)
+        plugin = _Plugin(store, folder, threads, elsewhere)
         snapshot = Snapshot.take(
             f"traind://{folder}", app_state, storage_options={"plugin": plugin}
         )
 
-    tensors = {}
+    tensors, files = {}, plugin.files | {piece.file: file for piece, file in reused.values()}
     for name, place in index.tensors.items():
-        pieces = []
+        pieces = [reused[name][0]] if name in reused else []
         if name in paths:
             entry = snapshot.metadata.manifest[paths[name]]
             assert isinstance(entry, TensorEntry)
@@ -74,21 +88,27 @@ def write_shard(store: Store, folder: str, buffer: Buffer, index: Index) -> Shar
         tensors[name] = StoredTensor(
             dtype=place.dtype, shape=place.whole or place.shape, pieces=pieces
         )
-    return Shard(rank=index.rank, state=index.state, tensors=tensors, files=plugin.files)
+    return Shard(rank=index.rank, state=index.state, tensors=tensors, files=files)
 
 
 def _piece(
     key: str, byte_range: list[int] | None, plugin: "_Plugin", buffer: Buffer, place: Placed
 ) -> Piece:
     return Piece(
-        offset=[0 if axis else place.first_row for axis in range(len(place.shape))],
+        offset=place.offset,
         shape=place.shape,
         file=key,
         start=byte_range[0] if byte_range else 0,
         bytes=place.bytes,
-        checksum=checksum(buffer.raw(place).numpy().data)
-        if byte_range
-        else plugin.files[key].checksum,
+        checksum=checksum(buffer.memory(place)) if byte_range else plugin.files[key].checksum,
+    )
+
+
+def _entry(view: torch.Tensor, piece: Piece, folder: str) -> dict[str, Any]:
+    """How torchsnapshot's metadata describes a tensor that lies in another checkpoint's folder."""
+    location, span = posixpath.relpath(piece.file, folder), [piece.start, piece.start + piece.bytes]
+    return vars(
+        TensorEntry(location, "buffer_protocol", str(view.dtype), [*view.shape], False, span)
     )
 
 
@@ -109,13 +129,23 @@ def _file_name(name: str) -> str:
 class _Plugin(StoragePlugin):
     """Sends torchsnapshot's writes to our store, which syncs them, and notes their checksums."""
 
-    def __init__(self, store: Store, folder: str, threads: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, store: Store, folder: str, threads: ThreadPoolExecutor, elsewhere: dict[str, Any]
+    ) -> None:
         self._store, self._folder, self._threads = store, folder, threads
+        self._elsewhere = elsewhere
         self.files: dict[str, StoredFile] = {}
 
     async def write(self, write_io: WriteIO) -> None:
-        key = f"{self._folder}/{write_io.path}"
-        await asyncio.wrap_future(self._threads.submit(self._put, key, write_io.buf))
+        key, data = f"{self._folder}/{write_io.path}", write_io.buf
+        if write_io.path == SNAPSHOT_METADATA_FNAME and self._elsewhere:
+            metadata = json.loads(bytes(data))
+            for path, entry in self._elsewhere.items():
+                parent, _, name = path.rpartition("/")
+                metadata["manifest"][path] = entry
+                metadata["manifest"][parent]["keys"].append(name)
+            data = json.dumps(metadata).encode()
+        await asyncio.wrap_future(self._threads.submit(self._put, key, data))
 
     def _put(self, key: str, data: Bytes) -> None:
         self._store.put(key, data)

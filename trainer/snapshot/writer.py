@@ -2,18 +2,20 @@
 
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from traind.core import process
 from traind.core.catalog import checkpoint_folder
 from traind.core.channel import Channel
+from traind.core.documents import checksum
 from traind.core.messages import SLOTS, StartWriter, Write, WriteFailed, Written
 from traind.core.store import Store, open_store
 from traind.trainer.buffer_guard import all_finite
-from traind.trainer.snapshot.buffer import Buffer
-from traind.trainer.snapshot.shards import write_shard
+from traind.trainer.snapshot.buffer import Buffer, Index
+from traind.trainer.snapshot.shards import Reused, write_shard
 from traind.trainer.tracebacks import summary
 
 
@@ -24,22 +26,46 @@ def serve_writes(start: StartWriter, descriptors: list[int]) -> None:
     channel, store = Channel(descriptors[0]), open_store(start.store)
     buffers = [Buffer(descriptor) for descriptor in descriptors[1:]]
     while isinstance(order := channel.receive(), Write):
-        channel.send(write_snapshot(store, order.checkpoint, buffers[order.slot :: SLOTS]))
+        channel.send(write_snapshot(store, order, buffers[order.slot :: SLOTS]))
 
 
-def write_snapshot(
-    store: Store, checkpoint: str, buffers: Sequence[Buffer]
-) -> Written | WriteFailed:
+def write_snapshot(store: Store, order: Write, buffers: Sequence[Buffer]) -> Written | WriteFailed:
     try:
-        shares = [(buffer, buffer.read_index()) for buffer in buffers]
-        for buffer, index in shares:
-            for name in index.must_be_finite:
-                if not all_finite(buffer.tensor(index.tensors[name])):
+        shards, folder = [], checkpoint_folder(order.checkpoint)
+        with ThreadPoolExecutor(1) as checker:
+            for buffer in buffers:
+                index = buffer.read_index()
+                reused = _unchanged(buffer, index, order)
+                checking = checker.submit(_first_not_finite, buffer, index, reused)
+                shard = write_shard(store, f"{folder}/rank-{index.rank}", buffer, index, reused)
+                if name := checking.result():
                     return WriteFailed(f"the weights in {name} are not finite", poisoned=True)
-        folder = checkpoint_folder(checkpoint)
-        return Written([write_shard(store, f"{folder}/rank-{i.rank}", b, i) for b, i in shares])
+                shards.append(shard)
+        return Written(shards)
     except OSError as error:
         return WriteFailed(str(error))
     except Exception as error:
         traceback.print_exc()
         return WriteFailed(summary(error))
+
+
+def _unchanged(buffer: Buffer, index: Index, order: Write) -> dict[str, Reused]:
+    """Only the bytes can tell: a weight that needs no gradient may change all the same."""
+    reused = {}
+    for name, place in index.tensors.items():
+        fitting = [
+            (piece, file)
+            for piece, file in order.offers.get(name, [])
+            if (piece.offset, piece.shape, piece.bytes) == (place.offset, place.shape, place.bytes)
+        ]
+        own = checksum(buffer.memory(place)) if fitting else None
+        if same := [offer for offer in fitting if offer[0].checksum == own]:
+            reused[name] = same[0]
+    return reused
+
+
+def _first_not_finite(buffer: Buffer, index: Index, checked: Collection[str]) -> str | None:
+    names = (name for name in index.must_be_finite if name not in checked)
+    return next(
+        (name for name in names if not all_finite(buffer.tensor(index.tensors[name]))), None
+    )

@@ -1,0 +1,112 @@
+"""Durable files: after a crash each is whole or absent."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+Bytes = bytes | bytearray | memoryview
+
+PARTIAL_SUFFIX = ".partial"
+_DIRECT_FROM_BYTES = 1 << 20
+
+
+def read_into(descriptor: int, start: int, buffer: memoryview) -> int:
+    done = 0
+    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
+        done += count
+    return done
+
+
+def write_file(
+    path: Path,
+    data: Bytes,
+    mode: int = 0o666,
+    publish: Callable[[Path, Path], object] = Path.replace,
+) -> None:
+    """Write, sync, rename, then sync the folder: after a crash the file is whole or absent."""
+    _make_folder(path.parent)
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+    try:
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            _write_all(descriptor, memoryview(data).cast("B"))
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        publish(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    sync_folder(path.parent)
+
+
+def _write_all(descriptor: int, data: memoryview) -> None:
+    done = _past_the_cache(descriptor, data, lambda part: os.pwrite(descriptor, part, 0))
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], done)
+
+
+def _past_the_cache(descriptor: int, memory: memoryview, move: Callable[[memoryview], int]) -> int:
+    """Move whole pages with O_DIRECT, which spares the kernel a copy. Returns how many bytes."""
+    if memory.readonly or len(memory) < _DIRECT_FROM_BYTES or not hasattr(os, "O_DIRECT"):
+        return 0
+    if ctypes.addressof(ctypes.c_char.from_buffer(memory)) % mmap.PAGESIZE:
+        return 0
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        return move(memory[: len(memory) - len(memory) % mmap.PAGESIZE])
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EFAULT):  # not every file system takes it
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+
+
+def create_file(path: Path, data: Bytes, mode: int = 0o666) -> None:
+    """Like `write_file`, but raise `FileExistsError` if there is one."""
+    write_file(path, data, mode, _link_if_absent)
+
+
+def _link_if_absent(partial: Path, path: Path) -> None:
+    try:
+        os.link(partial, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # This file system has no hard links, so the check and the rename are two steps.
+        if path.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        partial.replace(path)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        try:
+            folder.mkdir(exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(
+                errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder)
+            ) from None
+        sync_folder(folder.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such sync
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,137 @@
+"""Copies tensors into a buffer: some at once, the rest while the next step computes."""
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Copy = tuple[torch.Tensor, torch.Tensor]
+"""From the second to the first."""
+
+_CHUNK_BYTES = 16 << 20
+_THREAD_FROM_BYTES = 1 << 20
+
+
+class Copier:
+    def __init__(self, device: torch.device) -> None:
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._copied_on_device: Any = None
+        self._later: _Work | None = None
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._waited = 0.0
+
+    def copy(self, now: Sequence[Copy], later: Sequence[Copy], then: Callable[[], None]) -> None:
+        """On return the sources of `now` may change, and after `fence` those of `later`.
+
+        `then` is called once all is in the buffer, perhaps from another thread.
+        """
+        self.finish()
+        if self._stream:
+            now, later = self._queue_on_device(now, later)
+        first, second = _Work(now), _Work(later)
+        if first.bytes + second.bytes < _THREAD_FROM_BYTES and not self._stream:
+            first.finish()
+            second.finish()
+            then()
+            return
+
+        def work(event: Any = self._copied_on_device) -> None:
+            try:
+                first.finish()
+                second.finish()
+                if event:
+                    event.synchronize()
+                then()
+            except BaseException as error:
+                self._error = error
+
+        self._later, self._thread = second, threading.Thread(target=work, daemon=True)
+        self._thread.start()
+        first.finish()
+
+    def fence(self) -> None:
+        """Call before anything changes what is copied later. On a GPU only the device waits."""
+        if self._later:
+            started, later, self._later = time.monotonic(), self._later, None
+            later.finish()
+            if self._copied_on_device:
+                torch.cuda.current_stream().wait_event(self._copied_on_device)
+            self._waited += time.monotonic() - started
+        if self._error:
+            raise self._error
+
+    def finish(self) -> None:
+        """Like `fence`, and also wait for `then`."""
+        self.fence()
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+            self.fence()
+
+    def take_waited(self) -> float:
+        """The seconds spent in fences since the last call."""
+        waited, self._waited = self._waited, 0.0
+        return waited
+
+    def _queue_on_device(
+        self, now: Sequence[Copy], later: Sequence[Copy]
+    ) -> tuple[list[Copy], list[Copy]]:
+        """Returns those that are on the CPU. The buffer is pinned, so nothing here blocks."""
+        main = torch.cuda.current_stream()
+        for target, source in now:
+            if source.is_cuda:
+                target.copy_(source, non_blocking=True)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            for target, source in later:
+                if source.is_cuda:
+                    target.copy_(source, non_blocking=True)
+                    source.record_stream(self._stream)
+            self._copied_on_device = torch.cuda.Event(blocking=True)
+            self._copied_on_device.record()
+        return [c for c in now if not c[1].is_cuda], [c for c in later if not c[1].is_cuda]
+
+
+class _Work:
+    """Copies that any number of threads share."""
+
+    def __init__(self, copies: Sequence[Copy]) -> None:
+        self._copies = copies  # they keep the memory alive
+        self._parts: deque[Copy | tuple[int, int, int]] = deque()
+        self._busy = threading.Condition()
+        self._workers = 0
+        self.bytes = 0
+        for target, source in copies:
+            size = source.nbytes
+            self.bytes += size
+            if not source.is_contiguous() or source.is_conj() or source.is_neg():
+                self._parts.append((target, source))
+                continue
+            to, start = target.data_ptr(), source.data_ptr()
+            for at in range(0, size, _CHUNK_BYTES):
+                self._parts.append((to + at, start + at, min(_CHUNK_BYTES, size - at)))
+
+    def finish(self) -> None:
+        """Help until none is left, and wait for those that another thread has in hand."""
+        with self._busy:
+            self._workers += 1
+        try:
+            while part := self._take():
+                # libc's copy bypasses the cache, which makes it quicker than torch's.
+                ctypes.memmove(*part) if len(part) == 3 else part[0].copy_(part[1])
+        finally:
+            with self._busy:
+                self._workers -= 1
+                self._busy.notify_all()
+                self._busy.wait_for(lambda: self._workers == 0)
+
+    def _take(self) -> Copy | tuple[int, int, int] | None:
+        with contextlib.suppress(IndexError):
+            return self._parts.popleft()
+        return None

@@ -1,0 +1,57 @@
+"""Where restored tensors go."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from traind.trainer.fsdp.tensors import from_rows, local, own_rows
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Destination:
+    tensor: torch.Tensor
+    """What the state will hold, once `memory` is filled."""
+    memory: torch.Tensor
+    """Contiguous, and on the CPU."""
+    rows: range
+    like: DTensor | None = None
+
+    def filled(self) -> torch.Tensor:
+        return self.tensor if self.like is None else from_rows(self.memory, self.like)
+
+
+@dataclass(frozen=True)
+class Destinations:
+    weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The live ones, by the name that each is saved under."""
+    owners: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The weights whose optimizer state is saved under these names and one more part."""
+
+    def find(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Destination:
+        """A weight is filled where it is. Optimizer state is sharded as its weight is."""
+        weight = self.weights.get(name, self.owners.get(name.rpartition(".")[0]))
+        fits = weight is not None and list(weight.shape) == list(shape)
+        like = weight if fits and isinstance(weight, DTensor) else None
+        rows = range(shape[0] if shape else 1) if like is None else own_rows(like)
+        if weight is not None and fits and name in self.weights:
+            own = local(weight).detach()
+            if own.dtype == dtype and own.is_cpu and own.is_contiguous():
+                return Destination(weight.detach(), own, rows)
+        memory = allocate(dtype, [len(rows), *shape[1:]] if shape else [])
+        return Destination(memory, memory, rows, like)
+
+
+def allocate(dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Faulting in small pages would take longer than filling them."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGE_BYTES:
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        length = ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+    return tensor
