@@ -20,6 +20,7 @@ from traind.core.config.loading import load_config
 from traind.core.config.reader import dotted, read_file
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
+from traind.core.steering import Steering
 from traind.trainer.features.best import note_records
 from traind.trainer.loop import train
 
@@ -29,6 +30,8 @@ SCHEDULERS = "torch.optim.lr_scheduler"
 
 class Alone:
     """Stands in for the daemon, and keeps the metrics."""
+
+    steering, wants_evaluation = Steering(), False
 
     def __init__(self, job):
         self.job, self.history = job, {}
