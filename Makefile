@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PRODUCT := .venv/.product
 TOOLS := .venv/.tools
 
-.PHONY: run test test-s3 test-slurm setup lint chaos
+.PHONY: run test test-s3 test-slurm setup lint chaos bench
 
 # Trains the starter project; run it again to resume. Overrides: make run ARGS="train.max_steps=900"
 run: $(PRODUCT) starter/run.yaml
@@ -25,6 +25,9 @@ test-slurm: $(TOOLS)
 
 chaos: $(TOOLS)
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(TOOLS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 setup: $(TOOLS)
 

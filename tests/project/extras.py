@@ -2,6 +2,7 @@
 
 import os
 import random
+import warnings
 
 import faults
 import torch
@@ -229,3 +230,54 @@ class WorkerStream(Stream):
 def counting_step(model, batch):
     faults.append("trained", len(batch[0]) * model.training)
     return toy.step(model, batch)
+
+
+class Restless(toy.Net):
+    """Large, and changes a buffer, a weight and a frozen weight in each pass, by stealth."""
+
+    def __init__(self, size=2048, restless=True):
+        super().__init__()
+        self.heavy = nn.Parameter(torch.ones(size, size))
+        self.frozen = nn.Parameter(torch.rand(size, 64), requires_grad=False)
+        self.still = nn.Parameter(torch.rand(size, 64), requires_grad=False)
+        self.register_buffer("counts", torch.zeros(size, size))
+        self.restless = restless
+
+    def forward(self, x):
+        if self.training:
+            self.counts.data[-1] += 1
+            if self.restless:
+                self.heavy.data[-1] *= 0.5
+                self.frozen.data[-1] += 1
+        drift = self.heavy[-1].mean() + self.counts[-1, 0] / 10 + self.frozen[-1, 0] / 10
+        return super().forward(x * drift * self.still[0, 0])
+
+
+class Meddler:
+    """A hook that changes a weight before each step, and later the optimizer's state too."""
+
+    def __init__(self, from_step):
+        self.from_step = from_step
+
+    def before_step(self, context):
+        if context.mode == "train":
+            context.model.heavy.data[-1] += 0.25
+        if context.mode == "train" and context.step >= self.from_step:
+            context.optimizers["default"].state[context.model.heavy]["exp_avg"][-1] *= 0.5
+
+
+class Syncs:
+    """A hook that counts how often the host has waited for the GPU since the last step."""
+
+    def before_run(self, context):
+        self.count = 0
+        warnings.simplefilter("always")
+        warnings.showwarning = self.note
+        torch.cuda.set_sync_debug_mode("warn")
+
+    def note(self, message, *_):
+        self.count += "synchronizing" in str(message)
+
+    def after_step(self, context):
+        context.log("syncs", self.count)
+        self.count = 0

@@ -1,0 +1,92 @@
+"""Copying beside the next step, and not writing a tensor twice, must change no byte."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torchsnapshot import Snapshot
+
+from tests.harness import assert_same_run
+from traind.core.catalog import read_manifest
+from traind.daemon.records import read_records
+
+RESTLESS = {"model._target_": "extras.Restless", "ema.decay": 0.9, "train.max_steps": 6}
+EVERY_STEP = {"checkpoint.every_steps": 1, "checkpoint.keep_last": 9}
+
+
+def manifests(project):
+    records = read_records(project.run_dir)
+    found = (read_manifest(records.store, each.id) for each in records.catalog.checkpoints)
+    return {manifest.progress.step: manifest for manifest in found}
+
+
+def checksums(project):
+    return {
+        (step, name): [piece.checksum for piece in tensor.pieces]
+        for step, manifest in manifests(project).items()
+        for name, tensor in manifest.tensors.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("overlap", "changes"),
+    [
+        ("optimizer", {"hooks": [{"_target_": "extras.Meddler", "from_step": 3}]}),
+        ("weights", {"model.restless": False, "cluster.ranks_per_node": 2}),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_every_overlapped_snapshot_equals_one_taken_at_rest(make_project, overlap, changes, device):
+    if device == "cuda" and torch.cuda.device_count() < changes.get("cluster.ranks_per_node", 1):
+        pytest.skip("needs a GPU")
+    changes = {**RESTLESS, **EVERY_STEP, **changes, "train.device": device}
+    changes["train.deterministic"] = True
+    at_rest, overlapped = (
+        make_project({**changes, "checkpoint.overlap": o}) for o in ("none", overlap)
+    )
+    overlapped.plant("update-5", "SIGKILL")
+    for project in (at_rest, overlapped):
+        project.run()
+    assert list(manifests(overlapped)) == [1, 2, 3, 4, 5, 6]
+    assert checksums(overlapped) == checksums(at_rest)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_host_waits_for_the_gpu_once_a_step(make_project):
+    changes = {"train.device": "cuda", "train.clip_norm": 1, "model.norm": True, "data.val": None}
+    changes |= {"optimizer._target_": "torch.optim.AdamW", "data.micro_batch_size": 2}
+    project = make_project(
+        {**RESTLESS, **EVERY_STEP, **changes, "hooks": [{"_target_": "extras.Syncs"}]}
+    )
+    project.run()
+    assert project.histories()["syncs"]["values"][2:] == [1] * 4
+
+
+def test_frozen_weights_are_kept_twice_and_not_written_again(make_project, uninterrupted):
+    changes = {**RESTLESS, "model.size": 512, "ema": None, "train.max_steps": 8}
+    project = make_project({**changes, "checkpoint.every_steps": 1, "checkpoint.keep_last": 2})
+    project.plant("update-6", "hold")
+    project.start().preempt_at("update-6")
+
+    def file_of(manifest, name):
+        return Path(manifest.tensors[f"model/{name}"].pieces[0].file)
+
+    older, newest = manifests(project).values()
+    assert [file_of(m, "still").parts[1] for m in (older, newest)] == ["0001-000001", "0001-000002"]
+    assert file_of(newest, "frozen").parts[1] == newest.id
+    assert not older.files.keys() & newest.files.keys()
+    on_disk = {path for path in (project.store / "checkpoints").rglob("*") if path.is_file()}
+    needed = {
+        *older.files,
+        *newest.files,
+        *(f"checkpoints/{m.id}/manifest.json" for m in (older, newest)),
+    }
+    assert on_disk == {project.store / key for key in needed}
+    shard = Snapshot(f"{project.store}/checkpoints/{newest.id}/rank-0")
+    assert torch.equal(shard.read_object("0/model/still"), project.weights()["still"])
+
+    damaged = project.store / file_of(newest, "still")
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    assert "resumed at step 5" in project.run()
+    assert_same_run(project, uninterrupted(changes))
+    assert all(project.store / file_of(m, "still") != damaged for m in manifests(project).values())
