@@ -11,6 +11,7 @@ from typing import Protocol
 
 import uvicorn
 
+from traind.api.dashboard import Dashboard
 from traind.api.front import Front
 from traind.api.guard import Guard, is_loopback
 from traind.core import process
@@ -53,7 +54,7 @@ async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -
         daemon = Daemon(config, place, directory, _url(host, port), accept_changes)
         front = Front(daemon)
         settings = uvicorn.Config(
-            Guard(front, daemon.token, is_loopback(host)),
+            Dashboard(Guard(front, daemon.token, is_loopback(host))),
             log_config=None,
             access_log=False,
             lifespan="off",

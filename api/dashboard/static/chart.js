@@ -1,0 +1,158 @@
+// One chart: a few series against the step. `uPlot` is a global, from its own script.
+
+import { oneAtATime } from "./api.js";
+import { element, setText, show } from "./dom.js";
+import { count, counted, isNotFinite, number } from "./format.js";
+import { colour, MARKED_KINDS, paintEvents, paintNotFinite } from "./marks.js";
+import { Series } from "./series.js";
+
+const HEIGHT = 180;
+const NEAR_PIXELS = 6;
+const MOST_DOTS = 40;
+const FONT = "11px system-ui, sans-serif";
+const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 });
+
+export class Chart {
+  #series;
+  #plot;
+  #resizer;
+  #isLogarithmic = false;
+  #range = [0, 1];
+  #marks = [];
+  #canvas = element("div.plot", { role: "img" });
+  #legend = element("ul.key");
+  #hint = element("p.hint");
+  #warning = element("p.not-finite");
+
+  constructor(title, names) {
+    this.names = names;
+    this.#series = names.map((name) => new Series(name));
+    const toggle = element("button.small", { ariaPressed: "false", title: "Logarithmic scale" }, "log");
+    toggle.onclick = () => {
+      toggle.ariaPressed = this.#isLogarithmic = !this.#isLogarithmic;
+      this.draw();
+    };
+    const heading = element("div.heading", element("h2", { title }, title), toggle);
+    const parts = [heading, this.#legend, this.#warning, this.#canvas, this.#hint];
+    this.node = element("figure.card.chart", { ariaLabel: title }, parts);
+    this.#plot = new uPlot(this.#options(), this.#data(), this.#canvas);
+    this.#resizer = new ResizeObserver(([{ contentRect }]) => {
+      if (contentRect.width) this.#plot.setSize({ width: contentRect.width, height: HEIGHT });
+    });
+    this.#resizer.observe(this.#canvas);
+  }
+
+  update = oneAtATime(async (status, from, generation, events) => {
+    try {
+      for (const series of this.#series) await series.update(status, from, generation);
+    } catch (error) {
+      setText(this.#warning, `The history could not be read: ${error.message}`);
+      return;
+    }
+    const first = Math.max(0, from);
+    const last = Math.max(first + 1, status.step, ...this.#series.map(({ steps }) => steps.at(-1) ?? 0));
+    this.#range = [first, last];
+    this.#marks = events.filter(
+      ({ kind, step }) => MARKED_KINDS.includes(kind) && step != null && first <= step && step <= last,
+    );
+    this.draw();
+  });
+
+  draw() {
+    this.#plot.setData(this.#data());
+    const marked = MARKED_KINDS.map((kind) =>
+      counted(this.#marks.filter((mark) => mark.kind === kind).length, kind),
+    );
+    this.#canvas.ariaLabel = `Steps ${this.#range.map(count).join(" to ")}, with ${marked.join(", ")}`;
+    const lastOfEach = new Map(
+      this.#notFinite().map(({ name, value, step }) => [`${name} is ${value}`, step]),
+    );
+    const warnings = [...lastOfEach].map(([what, step]) => `${what} at step ${count(step)}`);
+    setText(this.#warning, warnings.join(" · "));
+  }
+
+  destroy() {
+    this.#resizer.disconnect();
+    this.#plot.destroy();
+    this.node.remove();
+  }
+
+  #notFinite() {
+    return this.#series.flatMap(({ name, steps, values }) =>
+      values.flatMap((value, index) => (isNotFinite(value) ? { name, value, step: steps[index] } : [])),
+    );
+  }
+
+  #data() {
+    const height = (value) => {
+      if (isNotFinite(value)) return null;
+      return !this.#isLogarithmic ? value : value > 0 ? Math.log10(value) : null;
+    };
+    return uPlot.join(this.#series.map(({ steps, values }) => [steps, values.map(height)]));
+  }
+
+  /** Shows the values and the events under the pointer, or else the newest values. */
+  #describe(plot) {
+    const { left } = plot.cursor;
+    const pointed = left >= 0 ? plot.posToVal(left, "x") : null;
+    const points = this.#series.map((series) => {
+      const index = series.nearest(pointed);
+      return { name: series.name, step: series.steps[index], value: series.values[index] };
+    });
+    show(this.#legend, points, () =>
+      points.map(({ name, step, value }, index) => {
+        const shown = element(isNotFinite(value) ? "b.not-finite" : "b", number(value));
+        const title = step == null ? "" : `at step ${count(step)}`;
+        return element("li", { title }, element(`i.swatch.series-${index}`), name, " ", shown);
+      }),
+    );
+    const near = this.#marks.filter(({ step }) => Math.abs(plot.valToPos(step, "x") - left) < NEAR_PIXELS);
+    const messages = near.map(({ kind, message }) => `${kind}: ${message}`).reverse();
+    setText(this.#hint, pointed == null ? "" : [`Step ${count(Math.round(pointed))}`, ...messages].join(" · "));
+  }
+
+  #options() {
+    const axis = {
+      font: FONT,
+      stroke: () => colour("muted"),
+      ticks: { show: false },
+      grid: { stroke: () => colour("line"), width: 1 },
+    };
+    const stepLabel = (step) => (Number.isInteger(step) ? compact.format(step) : "");
+    const valueLabel = (tick) => (this.#isLogarithmic ? number(10 ** tick, 2) : number(tick));
+    const line = (series, index) => {
+      const stroke = () => colour(`series-${index}`);
+      const show = () => series.steps.length <= MOST_DOTS;
+      // A point between two gaps has no line to show it.
+      const filter = (plot, own, isShown) => (isShown ? null : lonePoints(plot.data[own]));
+      return { stroke, width: 1.5, points: { show, filter, size: 4, fill: stroke } };
+    };
+    const paint = (plot) => {
+      paintNotFinite(plot, this.#notFinite().map(({ step }) => step));
+      paintEvents(plot, this.#marks);
+      this.#describe(plot);
+    };
+    return {
+      width: 300,
+      height: HEIGHT,
+      padding: [8, 14, 0, 0],
+      legend: { show: false },
+      cursor: { y: false, drag: { x: false, setScale: false }, sync: { key: "step" } },
+      scales: { x: { time: false, range: () => this.#range } },
+      axes: [
+        { ...axis, size: 24, space: 64, grid: { show: false }, values: (_, ticks) => ticks.map(stepLabel) },
+        { ...axis, size: 54, values: (_, ticks) => ticks.map(valueLabel) },
+      ],
+      series: [{}, ...this.#series.map(line)],
+      hooks: { draw: [paint], setCursor: [(plot) => this.#describe(plot)] },
+    };
+  }
+}
+
+/** In joined data, undefined is another series' step, and null is a gap. */
+function lonePoints(values) {
+  const own = [...values.keys()].filter((index) => values[index] !== undefined);
+  const has = (place) => values[own[place]] != null;
+  const lone = own.filter((_, place) => has(place) && !has(place - 1) && !has(place + 1));
+  return lone.length ? lone : null;
+}

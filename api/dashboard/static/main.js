@@ -1,0 +1,82 @@
+// Feeds the stream of events to the parts of the page.
+
+import { secondsSince } from "./api.js";
+import { bindCharts, forgetHistory, showCharts } from "./charts.js";
+import { refreshCheckpoints } from "./checkpoints.js";
+import { bindCommands, showCommands } from "./commands.js";
+import { byId, setText } from "./dom.js";
+import { showEvents } from "./events.js";
+import { showGoodput } from "./goodput.js";
+import * as health from "./health.js";
+import { forgetProbes, refreshProbes } from "./probes.js";
+import { showRanks } from "./ranks.js";
+import { follow } from "./stream.js";
+import { showHealth, showSummary } from "./summary.js";
+import { askForToken, takeTokenFromAddress } from "./token.js";
+
+const KEPT_EVENTS = 10000;
+const STATUSES_PER_LISTING = 5; // no event tells of a new probe or a deleted checkpoint
+
+let status = null;
+let events = [];
+let movedAt = 0;
+let untilListing = 0;
+
+function forgetReplaced() {
+  forgetHistory();
+  forgetProbes();
+  untilListing = 0;
+}
+
+function onOpen() {
+  events = [];
+  movedAt = performance.now();
+  forgetReplaced();
+}
+
+function onEvent(kind, data) {
+  if (kind === "status") return onStatus(data);
+  if (events.push(data) > KEPT_EVENTS) events.shift();
+  untilListing = 0;
+  // A fast run can go back and pass its old step again between two statuses.
+  if (kind !== "checkpoint") forgetReplaced();
+}
+
+function onStatus(next) {
+  if (next.step < status?.step) forgetReplaced();
+  if (next.step !== status?.step || next.state !== status.state) movedAt = performance.now();
+  status = next;
+  const quietSeconds = (performance.now() - movedAt) / 1000;
+  const errorSeconds = status.last_error && secondsSince(status.last_error.time);
+  showConnection(true);
+  showHealth(health.connected(status, quietSeconds, errorSeconds), status);
+  showSummary(status);
+  showGoodput(status);
+  showRanks(status);
+  showEvents(events);
+  if (document.hidden) return; // the rest costs the daemon requests
+  showCharts(status, events);
+  if (untilListing-- > 0) return;
+  untilListing = STATUSES_PER_LISTING - 1;
+  refreshCheckpoints(status);
+  refreshProbes();
+}
+
+function onLost(wantsToken) {
+  showConnection(false);
+  showHealth(health.disconnected(status, wantsToken), status);
+}
+
+function showConnection(isLive) {
+  document.body.classList.toggle("offline", !isLive);
+  setText(byId("connection"), isLive ? "Live" : "Reconnecting");
+  showCommands(isLive ? status : null);
+}
+
+takeTokenFromAddress();
+addEventListener("hashchange", takeTokenFromAddress);
+byId("enter-token").onclick = () => askForToken();
+byId("probe-step").onchange = refreshProbes;
+bindCommands();
+bindCharts();
+follow({ onOpen, onEvent, onLost });
