@@ -10,7 +10,10 @@ const HEIGHT = 180;
 const NEAR_PIXELS = 6;
 const MOST_DOTS = 40;
 const FONT = "11px system-ui, sans-serif";
-const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 });
+const compact = new Intl.NumberFormat("en-US", {
+  notation: "compact",
+  maximumSignificantDigits: 4,
+});
 
 export class Chart {
   #series;
@@ -27,7 +30,11 @@ export class Chart {
   constructor(title, names) {
     this.names = names;
     this.#series = names.map((name) => new Series(name));
-    const toggle = element("button.small", { ariaPressed: "false", title: "Logarithmic scale" }, "log");
+    const toggle = element(
+      "button.small",
+      { ariaPressed: "false", title: "Logarithmic scale" },
+      "log",
+    );
     toggle.onclick = () => {
       toggle.ariaPressed = this.#isLogarithmic = !this.#isLogarithmic;
       this.draw();
@@ -50,10 +57,15 @@ export class Chart {
       return;
     }
     const first = Math.max(0, from);
-    const last = Math.max(first + 1, status.step, ...this.#series.map(({ steps }) => steps.at(-1) ?? 0));
+    const last = Math.max(
+      first + 1,
+      status.step,
+      ...this.#series.map(({ steps }) => steps.at(-1) ?? 0),
+    );
     this.#range = [first, last];
     this.#marks = events.filter(
-      ({ kind, step }) => MARKED_KINDS.includes(kind) && step != null && first <= step && step <= last,
+      ({ kind, step }) =>
+        MARKED_KINDS.includes(kind) && step != null && first <= step && step <= last,
     );
     this.draw();
   });
@@ -68,7 +80,7 @@ export class Chart {
       this.#notFinite().map(({ name, value, step }) => [`${name} is ${value}`, step]),
     );
     const warnings = [...lastOfEach].map(([what, step]) => `${what} at step ${count(step)}`);
-    setText(this.#warning, warnings.join(" · "));
+    setText(this.#warning, warnings.join("\n"));
   }
 
   destroy() {
@@ -79,7 +91,9 @@ export class Chart {
 
   #notFinite() {
     return this.#series.flatMap(({ name, steps, values }) =>
-      values.flatMap((value, index) => (isNotFinite(value) ? { name, value, step: steps[index] } : [])),
+      values.flatMap((value, index) =>
+        isNotFinite(value) ? { name, value, step: steps[index] } : [],
+      ),
     );
   }
 
@@ -106,9 +120,14 @@ export class Chart {
         return element("li", { title }, element(`i.swatch.series-${index}`), name, " ", shown);
       }),
     );
-    const near = this.#marks.filter(({ step }) => Math.abs(plot.valToPos(step, "x") - left) < NEAR_PIXELS);
+    const near = this.#marks.filter(
+      ({ step }) => Math.abs(plot.valToPos(step, "x") - left) < NEAR_PIXELS,
+    );
     const messages = near.map(({ kind, message }) => `${kind}: ${message}`).reverse();
-    setText(this.#hint, pointed == null ? "" : [`Step ${count(Math.round(pointed))}`, ...messages].join(" · "));
+    setText(
+      this.#hint,
+      pointed == null ? "" : [`Step ${count(Math.round(pointed))}`, ...messages].join(" · "),
+    );
   }
 
   #options() {
@@ -128,7 +147,10 @@ export class Chart {
       return { stroke, width: 1.5, points: { show, filter, size: 4, fill: stroke } };
     };
     const paint = (plot) => {
-      paintNotFinite(plot, this.#notFinite().map(({ step }) => step));
+      paintNotFinite(
+        plot,
+        this.#notFinite().map(({ step }) => step),
+      );
       paintEvents(plot, this.#marks);
       this.#describe(plot);
     };
@@ -140,7 +162,13 @@ export class Chart {
       cursor: { y: false, drag: { x: false, setScale: false }, sync: { key: "step" } },
       scales: { x: { time: false, range: () => this.#range } },
       axes: [
-        { ...axis, size: 24, space: 64, grid: { show: false }, values: (_, ticks) => ticks.map(stepLabel) },
+        {
+          ...axis,
+          size: 24,
+          space: 64,
+          grid: { show: false },
+          values: (_, ticks) => ticks.map(stepLabel),
+        },
         { ...axis, size: 54, values: (_, ticks) => ticks.map(valueLabel) },
       ],
       series: [{}, ...this.#series.map(line)],

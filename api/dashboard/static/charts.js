@@ -28,17 +28,20 @@ export function showCharts(status, events) {
   titles.forEach((title, place) => {
     if (!charts.has(title)) charts.set(title, new Chart(title, topics.get(title)));
     const chart = charts.get(title);
-    if (grid.children[place] !== chart.node) grid.insertBefore(chart.node, grid.children[place] ?? null);
+    if (grid.children[place] !== chart.node)
+      grid.insertBefore(chart.node, grid.children[place] ?? null);
     chart.update(status, from, generation, events);
   });
 }
 
 export function bindCharts() {
   const showAgain = () => latest && showCharts(latest.status, latest.events);
-  byId("choose").onclick = () => latest && openPicker(latest.status.run_id, latest.topics, showAgain);
+  byId("choose").onclick = () =>
+    latest && openPicker(latest.status.run_id, latest.topics, showAgain);
   byId("span").onchange = () => {
     forgetHistory();
     showAgain();
   };
-  matchMedia("(prefers-color-scheme: dark)").onchange = () => charts.forEach((chart) => chart.draw());
+  matchMedia("(prefers-color-scheme: dark)").onchange = () =>
+    charts.forEach((chart) => chart.draw());
 }

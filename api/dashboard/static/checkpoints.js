@@ -12,7 +12,12 @@ export const refreshCheckpoints = oneAtATime(async ({ best }) => {
   const answer = await read("checkpoints").catch(() => null); // the top of the page says why
   if (!answer) return;
   show(byId("checkpoints"), [answer.checkpoints, best], ([all]) =>
-    all.length ? table(HEADINGS, all.map((one) => row(one, best))) : empty("None yet."),
+    all.length
+      ? table(
+          HEADINGS,
+          all.map((one) => row(one, best)),
+        )
+      : empty("None yet."),
   );
 });
 
@@ -21,7 +26,11 @@ function row(checkpoint, best) {
   const loss = metrics["train/loss"];
   const bestAt = best.filter((entry) => entry.step === step).map((entry) => entry.metric);
   const pin = () =>
-    command(pinned ? "Unpin" : "Pin", pinned ? "DELETE" : "PUT", `checkpoints/${encodeURIComponent(id)}/pin`);
+    command(
+      pinned ? "Unpin" : "Pin",
+      pinned ? "DELETE" : "PUT",
+      `checkpoints/${encodeURIComponent(id)}/pin`,
+    );
   return [
     [
       element("span", { title: `${id}\n${location}` }, count(step)),

@@ -14,14 +14,18 @@ export async function command(name, method, path, body) {
   if (!token() && !(await askForToken())) return;
   const notice = notify(`${name}…`);
   try {
-    const json = body && { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
+    const json = body && {
+      body: JSON.stringify(body),
+      headers: { "Content-Type": "application/json" },
+    };
     let record = await (await request(path, { method, ...json })).json();
     while (record.state === "pending") {
       await sleep(POLL_MILLISECONDS);
       record = await read(`commands/${record.id}`);
     }
     if (record.state === "failed") notice.fail(`${name} failed: ${record.error}`);
-    else notice.succeed(`${name}: done${record.step == null ? "" : ` at step ${count(record.step)}`}`);
+    else
+      notice.succeed(`${name}: done${record.step == null ? "" : ` at step ${count(record.step)}`}`);
   } catch (error) {
     if (error.wantsToken) {
       notice.dismiss();

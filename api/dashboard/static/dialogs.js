@@ -9,8 +9,17 @@ export function ask({ title, text, action, field, isDangerous = false }) {
   const input = field && element("input", { required: true, ...field });
   const cancel = element("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
   const accept = element(`button.${isDangerous ? "danger" : "primary"}`, { value: "yes" }, action);
-  const parts = [element("h2", title), element("p", text), input, element("div.row", cancel, accept)];
-  const dialog = element("dialog", { ariaLabel: title }, element("form", { method: "dialog" }, parts));
+  const parts = [
+    element("h2", title),
+    element("p", text),
+    input,
+    element("div.row", cancel, accept),
+  ];
+  const dialog = element(
+    "dialog",
+    { ariaLabel: title },
+    element("form", { method: "dialog" }, parts),
+  );
   document.body.append(dialog);
   dialog.showModal();
   input?.select();

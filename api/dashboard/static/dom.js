@@ -13,11 +13,18 @@ export function element(selector, ...children) {
 }
 
 export function table(headings, rows) {
-  const line = (tag, cells) => element("tr", cells.map((cell) => element(tag, cell)));
+  const line = (tag, cells) =>
+    element(
+      "tr",
+      cells.map((cell) => element(tag, cell)),
+    );
   return element(
     "table",
     element("thead", line("th", headings)),
-    element("tbody", rows.map((cells) => line("td", cells))),
+    element(
+      "tbody",
+      rows.map((cells) => line("td", cells)),
+    ),
   );
 }
 

@@ -20,7 +20,12 @@ export function showGoodput({ goodput }) {
       const share = seconds / (goodput.wall_seconds || 1);
       bar.appendChild(element(`i.${use}`)).style.width = `${100 * share}%`;
       const name = element("span", element(`i.swatch.${use}`), label);
-      return element("li", name, element("span", duration(seconds)), element("span.note", percent(share)));
+      return element(
+        "li",
+        name,
+        element("span", duration(seconds)),
+        element("span.note", percent(share)),
+      );
     });
     return [bar, element("ul.shares", rows)];
   });

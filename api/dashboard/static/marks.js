@@ -18,7 +18,8 @@ export function paintEvents(plot, events) {
       context.stroke();
       context.beginPath();
       if (kind === "command") context.arc(x, top, 3.5 * unit, 0, 2 * Math.PI);
-      else if (kind === "restart") context.rect(x - 3.5 * unit, top - 3.5 * unit, 7 * unit, 7 * unit);
+      else if (kind === "restart")
+        context.rect(x - 3.5 * unit, top - 3.5 * unit, 7 * unit, 7 * unit);
       else triangle(context, x, top - 3.5 * unit, 8 * unit);
     });
   }

@@ -1,12 +1,13 @@
 // Lets the visitor choose the charts, and remembers the choice for each run.
 
 import { byId, element, empty } from "./dom.js";
+import { forGood } from "./storage.js";
 import { defaultTitles } from "./topics.js";
 
 const key = (runId) => `traind.charts.${runId}`;
 
 export function chosenTitles(runId, topics) {
-  return JSON.parse(localStorage.getItem(key(runId))) ?? defaultTitles(topics);
+  return JSON.parse(forGood.getItem(key(runId))) ?? defaultTitles(topics);
 }
 
 export function openPicker(runId, topics, onChange) {
@@ -16,10 +17,14 @@ export function openPicker(runId, topics, onChange) {
     box.onchange = () => {
       if (box.checked) chosen.add(title);
       else chosen.delete(title);
-      localStorage.setItem(key(runId), JSON.stringify([...chosen]));
+      forGood.setItem(key(runId), JSON.stringify([...chosen]));
       onChange();
     };
-    return element("label", box, element("span", title, " ", element("span.note", names.join(", "))));
+    return element(
+      "label",
+      box,
+      element("span", title, " ", element("span.note", names.join(", "))),
+    );
   });
   const filter = byId("picker-filter");
   filter.value = "";

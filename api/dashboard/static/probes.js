@@ -21,14 +21,18 @@ export const refreshProbes = oneAtATime(async () => {
   const chosen = steps.find(({ step }) => String(step) === menu.value);
   show(menu, steps, () => [
     new Option("Newest", ""),
-    ...steps.map(({ step }) => new Option(`Step ${count(step)}`, step)).reverse(),
+    ...steps
+      .map(({ step, modes }) => new Option(`Step ${count(step)}: ${modes.join(", ")}`, step))
+      .reverse(),
   ]);
   menu.value = chosen?.step ?? "";
   const wanted = chosen ?? steps.at(-1);
   if (JSON.stringify(wanted) === loaded) return;
   try {
     const { step, probes } = await read(`probes/${wanted.step}`);
-    byId("probes").replaceChildren(...Object.entries(probes).map((entry) => figure(step, ...entry)));
+    byId("probes").replaceChildren(
+      ...Object.entries(probes).map((entry) => figure(step, ...entry)),
+    );
     loaded = JSON.stringify(wanted);
   } catch (error) {
     byId("probes").replaceChildren(empty(`These probes could not be read: ${error.message}`));

@@ -37,7 +37,7 @@ async function listen(onOpen, onEvent) {
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     onOpen();
     let unfinished = "";
-    for (let part; !(part = await reader.read()).done; ) {
+    for (let part; !(part = await reader.read()).done;) {
       expectMore();
       const blocks = (unfinished + part.value).split(/\r?\n\r?\n/);
       unfinished = blocks.pop();

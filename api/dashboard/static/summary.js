@@ -8,7 +8,9 @@ export function showHealth([tone, title, sentence], status) {
   byId("health").dataset.tone = tone;
   setText(byId("state"), title);
   setText(byId("verdict"), sentence);
-  document.title = [title, status && `step ${count(status.step)}`, "traind"].filter(Boolean).join(" · ");
+  document.title = [title, status && `step ${count(status.step)}`, "traind"]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 export function showSummary(status) {

@@ -8,7 +8,9 @@ const DEFAULT_CHARTS = 6;
 export function topicsOf(names) {
   const topics = new Map();
   for (const name of names.toSorted(new Intl.Collator("en", { numeric: true }).compare)) {
-    const shared = name.startsWith("lr/") ? LEARNING_RATE : name.replace(/^(train|val|val_ema)\//, "");
+    const shared = name.startsWith("lr/")
+      ? LEARNING_RATE
+      : name.replace(/^(train|val|val_ema)\//, "");
     const title = topics.get(shared)?.length >= MOST_SERIES ? name : shared;
     topics.set(title, [...(topics.get(title) ?? []), name]);
   }
@@ -17,6 +19,8 @@ export function topicsOf(names) {
 
 export function defaultTitles(topics) {
   const first = ["loss", LEARNING_RATE].filter((title) => topics.has(title));
-  const evaluated = [...topics.keys()].filter((title) => topics.get(title).at(-1).startsWith("val"));
+  const evaluated = [...topics.keys()].filter((title) =>
+    topics.get(title).at(-1).startsWith("val"),
+  );
   return [...new Set([...first, ...evaluated, ...topics.keys()])].slice(0, DEFAULT_CHARTS);
 }
