@@ -13,6 +13,9 @@ export class Refusal extends Error {
   }
 }
 
+/** How fetch says that the daemon is away, which the top of the page shows. */
+export const isUnreachable = (error) => error instanceof TypeError;
+
 /** The age of one of the daemon's timestamps, by its clock: the browser's may be wrong. */
 export const secondsSince = (time) => (Date.now() + clockOffset - new Date(time)) / 1000;
 

@@ -1,6 +1,6 @@
 // One chart: a few series against the step. `uPlot` is a global, from its own script.
 
-import { oneAtATime } from "./api.js";
+import { isUnreachable, oneAtATime } from "./api.js";
 import { element, setText, show } from "./dom.js";
 import { count, counted, isNotFinite, number } from "./format.js";
 import { colour, MARKED_KINDS, paintEvents, paintNotFinite } from "./marks.js";
@@ -9,6 +9,7 @@ import { Series } from "./series.js";
 const HEIGHT = 180;
 const NEAR_PIXELS = 6;
 const MOST_DOTS = 40;
+const MOST_DIGITS = 9;
 const FONT = "11px system-ui, sans-serif";
 const compact = new Intl.NumberFormat("en-US", {
   notation: "compact",
@@ -53,8 +54,9 @@ export class Chart {
     try {
       for (const series of this.#series) await series.update(status, from, generation);
     } catch (error) {
-      setText(this.#warning, `The history could not be read: ${error.message}`);
-      return;
+      if (!isUnreachable(error)) {
+        return setText(this.#warning, `The history could not be read: ${error.message}`);
+      }
     }
     const first = Math.max(0, from);
     const last = Math.max(
@@ -138,13 +140,20 @@ export class Chart {
       grid: { stroke: () => colour("line"), width: 1 },
     };
     const stepLabel = (step) => (Number.isInteger(step) ? compact.format(step) : "");
-    const valueLabel = (tick) => (this.#isLogarithmic ? number(10 ** tick, 2) : number(tick));
+    const valueLabels = (_, ticks) =>
+      this.#isLogarithmic
+        ? distinct(
+            ticks.map((tick) => 10 ** tick),
+            2,
+          )
+        : distinct(ticks, 4);
+    const widthOf = (_, labels) => 14 + 7 * Math.max(5, ...(labels ?? []).map((one) => one.length));
     const line = (series, index) => {
       const stroke = () => colour(`series-${index}`);
       const show = () => series.steps.length <= MOST_DOTS;
       // A point between two gaps has no line to show it.
       const filter = (plot, own, isShown) => (isShown ? null : lonePoints(plot.data[own]));
-      return { stroke, width: 1.5, points: { show, filter, size: 4, fill: stroke } };
+      return { stroke, width: 1.5, pxAlign: 0, points: { show, filter, size: 4, fill: stroke } };
     };
     const paint = (plot) => {
       paintNotFinite(
@@ -169,12 +178,19 @@ export class Chart {
           grid: { show: false },
           values: (_, ticks) => ticks.map(stepLabel),
         },
-        { ...axis, size: 54, values: (_, ticks) => ticks.map(valueLabel) },
+        { ...axis, size: widthOf, values: valueLabels },
       ],
       series: [{}, ...this.#series.map(line)],
       hooks: { draw: [paint], setCursor: [(plot) => this.#describe(plot)] },
     };
   }
+}
+
+/** Labels with at least `digits` digits, and as many more as it takes to tell them apart. */
+function distinct(values, digits) {
+  const labels = values.map((value) => number(value, digits));
+  const areEnough = new Set(labels).size === labels.length || digits >= MOST_DIGITS;
+  return areEnough ? labels : distinct(values, digits + 1);
 }
 
 /** In joined data, undefined is another series' step, and null is a gap. */

@@ -52,7 +52,7 @@ function row(checkpoint, best) {
 async function rollBack({ id, step }) {
   const isSure = await ask({
     title: `Roll back to step ${count(step)}?`,
-    text: `The run goes on from checkpoint ${id}. The steps after it and their metrics are replaced.`,
+    text: `Later checkpoints are deleted, and the steps after ${id} are trained again.`,
     action: "Roll back",
     isDangerous: true,
   });

@@ -1,6 +1,6 @@
 // What the user's code recorded with `traind.probes`, at the newest step or a chosen one.
 
-import { oneAtATime, read } from "./api.js";
+import { isUnreachable, oneAtATime, read } from "./api.js";
 import { byId, element, empty, show } from "./dom.js";
 import { count, number, percent } from "./format.js";
 
@@ -35,6 +35,7 @@ export const refreshProbes = oneAtATime(async () => {
     );
     loaded = JSON.stringify(wanted);
   } catch (error) {
+    if (isUnreachable(error)) return;
     byId("probes").replaceChildren(empty(`These probes could not be read: ${error.message}`));
     loaded = null;
   }

@@ -46,7 +46,7 @@ function figures(status) {
       saved ? duration(secondsSince(saved.created)) : "none",
       saved && `ago, at step ${count(saved.step)}`,
     ],
-    ["Restarts", count(status.restarts), `batches skipped: ${count(status.skipped_batches)}`],
+    ["Rank restarts", count(status.restarts), `batches skipped: ${count(status.skipped_batches)}`],
   ];
 }
 
