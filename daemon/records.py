@@ -51,7 +51,7 @@ class Records:
         self.is_claimed = False
         self.is_stored = not self.is_empty
         self._may_be_shadowed = bool(entries) and self.last_end is None
-        self._is_settled = False
+        self._is_settled = self._is_tidy = False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
 
     @property
@@ -104,10 +104,12 @@ class Records:
 
     def tidy(self) -> None:
         """Remove what failed or interrupted writes left. The writer must be at rest."""
+        self._is_tidy = False  # if the store is away, the flush before the next write does it
         self.journal.check_fence()
         for folder in _FOLDERS:
             self.store.discard_partial(folder)
         self.catalog.sweep(self.generation)
+        self._is_tidy = True
 
     def drop_probes_after(self, step: int) -> None:
         for place in stored_probes(self.store):
@@ -140,6 +142,8 @@ class Records:
     def _flush(self) -> None:
         if not self._is_settled:
             self._settle_in()
+        elif not self._is_tidy:
+            self.tidy()
         self.journal.flush()
         self.directory.link_store(StoreLink(self.run_id, self.store.location()))
         self.history.flush(self.journal.check_fence)

@@ -83,10 +83,7 @@ def test_any_rank_count_and_strategy_restores_the_same_state(make_project):
     project = make_project({**RANDOM, **FSDP, "cluster.ranks_per_node": 2})
     project.plant("update-3", "hold")
     daemon = project.start()
-    project.wait_until_reached("update-3")
-    daemon.post("pause", expect=202, wait=0)
-    project.release("update-3")
-    daemon.post("pause")
+    daemon.pause_at(3)
     daemon.kill()
     before = tensor_state(project)
 

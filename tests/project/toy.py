@@ -3,7 +3,6 @@
 import os
 import random
 import time
-from pathlib import Path
 
 import faults
 import numpy as np
@@ -269,12 +268,19 @@ class Block(nn.Module):
 
 
 class Wide(Net):
-    """Has 512 MiB of weights, and reports the most memory that its process has ever had."""
+    """Has 1 TiB of weights."""
 
     def __init__(self):
         super().__init__()
-        self.blocks = nn.ModuleList(Block(2048).requires_grad_(False) for _ in range(32))
+        self.blocks = nn.ModuleList(Block(1 << 14) for _ in range(1024))
 
-    def loss(self, x, y):
-        status = Path("/proc/self/status").read_text()
-        return {**super().loss(x, y), "peak": int(status.split("VmHWM:")[1].split()[0]) / 1024}
+
+class Logs:
+    """A hook."""
+
+    def __init__(self, names, value):
+        self.names, self.value = names, value
+
+    def after_step(self, context):
+        for name in self.names:
+            context.log(name, self.value)
