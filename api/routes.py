@@ -3,11 +3,12 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from traind import __version__
+from traind.api.history_json import history_json
 from traind.api.problems import documented, install_handlers, problem
 from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, ProbeSteps, Views
 from traind.daemon.commands import Command, Commands
@@ -85,14 +86,16 @@ def _reading_routes(views: Views, commands: Commands) -> APIRouter:
         """The latest value of each metric."""
         return views.status().metrics
 
-    @router.get("/metrics/history")
+    @router.get("/metrics/history", response_model=MetricHistory)
     async def metric_history(
         name: Annotated[str, Query(min_length=1)],
         since_step: Annotated[int, Query(ge=-1, le=_LARGEST_STEP)] = -1,
         max_points: Annotated[int | None, Query(ge=1)] = None,
-    ) -> MetricHistory:
+    ) -> Response:
         """The points after `since_step`. `max_points` thins them out, and keeps the extremes."""
-        return await views.history(name, since_step, max_points)
+        history = views.records.history
+        selection = await history.select(name, since_step, max_points)
+        return StreamingResponse(history_json(history, selection), media_type="application/json")
 
     @router.get("/checkpoints")
     async def checkpoints() -> Checkpoints:

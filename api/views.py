@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 from traind.core import documents
 from traind.core.probes import Probe, ProbeSet, probe_key, stored_probes
-from traind.daemon.history import downsample
 from traind.daemon.records import Records
 from traind.daemon.status import CheckpointRecord, Number, Status
 
@@ -56,9 +55,7 @@ class Views:
         return Checkpoints(checkpoints=[CheckpointRecord.of(entry) for entry in newest_first])
 
     async def history(self, name: str, since_step: int, max_points: int | None) -> MetricHistory:
-        series = await self.records.history.series(name, since_step)
-        if max_points is not None:
-            series = downsample(series, max_points)
+        series = await self.records.history.series(name, since_step, max_points)
         return MetricHistory(name=name, steps=series.steps, values=series.values)
 
     async def probe_steps(self) -> ProbeSteps:

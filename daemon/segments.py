@@ -4,9 +4,12 @@ import bisect
 import re
 from dataclasses import dataclass, field
 
+import numpy as np
+import xxhash
 from pydantic import BaseModel
 
 from traind.core.store import Store
+from traind.daemon.thinning import POINT, Points
 
 _FOLDER = "history"
 _KEY = re.compile(rf"{_FOLDER}/(\d+)\.json")
@@ -30,12 +33,25 @@ class Series:
             self.steps.append(step)
             self.values.append(value)
 
+    def points(self) -> Points:
+        points = np.empty(len(self.steps), POINT)
+        points["step"], points["value"] = self.steps, self.values
+        points["value"][np.isnan(points["value"])] = np.nan  # as in JSON, which has only one
+        return points
+
 
 class Segment(BaseModel):
     """Drops all points after step `keep_through`, which were replayed, then adds its own."""
 
     keep_through: int
     series: dict[str, Series] = {}
+
+    def digest(self) -> str:
+        """The same before it is written and after it is read."""
+        digest = xxhash.xxh3_64(repr((self.keep_through, list(self.series))).encode())
+        for series in self.series.values():
+            digest.update(series.points().tobytes())
+        return digest.hexdigest()
 
 
 def segment_key(number: int) -> str:
