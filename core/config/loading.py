@@ -1,7 +1,7 @@
 """From a file and command-line overrides to a validated `Config`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ from traind.core.config.reader import (
 from traind.core.config.schema import Settings
 from traind.core.errors import UsageError, suggestion
 
-_PATH_KEYS = (("run_dir",), ("checkpoint", "store"))
+_PATH_KEYS = (("run_dir",), ("checkpoint", "store"), ("init_from", "path"), ("notices", "file"))
+# As in Compose and GitLab files, a key named like this may be there only to hold anchors.
+_ANCHOR_HOLDERS = ("x-", "_", ".")
 # The run's length is known only once the datasets are built, so only later objects can use it.
 _MAY_USE_RUN_VALUES = (
     "model",
@@ -105,8 +107,12 @@ def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
     document = read_file(file)
     if not isinstance(document.value, dict):
         found = "it is empty" if document.value is None else "it is not a mapping of keys to values"
-        raise UsageError(f"{file}: not a config: {found}. `traind init DIR` writes an example")
-    tree = document.value
+        raise UsageError(f"{file}:1: not a config: {found}. `traind init DIR` writes an example")
+    tree = {
+        key: value
+        for key, value in document.value.items()
+        if not (key in document.with_anchors and str(key).startswith(_ANCHOR_HOLDERS))
+    }
     source = Source(file, document.lines, [_override(tree, text, file) for text in overrides])
 
     templates = {
@@ -119,10 +125,12 @@ def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
             references.substitute(leaf, environment[key]) if key in templates else leaf
         ),
     )
+    tree = references.map_leaves(tree, lambda key, leaf: _as_meant(key, leaf, source))
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
-        raise UsageError(_explain(error.errors(), source, templates)) from None
+        causes = _explain(error.errors(), source, templates, document.with_anchors)
+        raise UsageError(causes) from None
 
     folder = file.absolute().parent
 
@@ -141,6 +149,20 @@ def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
         locate(("run_dir",), settings.run_dir) if settings.run_dir else folder / "runs" / file.stem
     )
     return Config(settings, source, folder, run_dir, store, templates, environment)
+
+
+def _as_meant(key: KeyPath, leaf: Any, source: Source) -> Any:
+    """An empty section is its default, and a path's `~` has to be somebody's home."""
+    if leaf is None and (section := section_at(key[:-1])):
+        field = section.model_fields.get(str(key[-1]))
+        return field.get_default() if field and field.default in ([], {}) else None
+    if key in _PATH_KEYS and isinstance(leaf, str):
+        try:
+            Path(leaf).expanduser()
+        except (RuntimeError, ValueError):
+            cause = f"{leaf.partition('/')[0]} is no user's home folder; yours is written ~/"
+            raise source.error(key, cause) from None
+    return leaf
 
 
 def _override(tree: dict[Any, Any], text: str, file: Path) -> KeyPath:
@@ -187,7 +209,12 @@ def _look_up(text: str, key: KeyPath, source: Source) -> dict[str, Any]:
     return values
 
 
-def _explain(errors: list[ErrorDetails], source: Source, templates: Mapping[KeyPath, str]) -> str:
+def _explain(
+    errors: list[ErrorDetails],
+    source: Source,
+    templates: Mapping[KeyPath, str],
+    with_anchors: Container[str | int],
+) -> str:
     lines = []
     # A misspelt key is also a missing one. The misspelling is the cause, so it goes first.
     for error in sorted(errors, key=lambda error: error["type"] != "extra_forbidden"):
@@ -198,6 +225,8 @@ def _explain(errors: list[ErrorDetails], source: Source, templates: Mapping[KeyP
                 return f"{source.file}:{line}: {NO_BREAK_SPACE}"
             case "extra_forbidden" | "invalid_key":
                 cause = "unknown key" + _nearest_key(path)
+                if len(path) == 1 and path[0] in with_anchors:
+                    cause += f" (if it only holds anchors, name it x-{path[0]})"
             case "missing":
                 cause = "this key is required"
             case "value_error":

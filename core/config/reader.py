@@ -1,12 +1,15 @@
 """Turns YAML text into plain values, and remembers the line of each key."""
 
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
 
 from traind.core.errors import UsageError
 
@@ -15,6 +18,7 @@ KeyPath = tuple[str | int, ...]
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 10 * MAX_FILE_BYTES
 MAX_DEPTH = 50
 
 _TAG = "tag:yaml.org,2002:"
@@ -24,6 +28,7 @@ _PREFIXED_INTEGER = re.compile(r"[-+]?0(x[0-9a-fA-F]+|o[0-7]+|b[01]+)")
 _FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 _REFERENCE_REST = re.compile(r"\{[\w:]+\}[^\s,\[\]{}\0]*")
+_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
@@ -52,6 +57,8 @@ def parse_scalar(text: str) -> Any:
 class Document:
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    with_anchors: set[str | int] = field(default_factory=set)
+    """The top-level keys under which an anchor is defined."""
 
 
 def read_file(file: Path) -> Document:
@@ -61,7 +68,9 @@ def read_file(file: Path) -> Document:
     except OSError as error:
         raise UsageError(f"{file}: cannot read the config: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{file}: a config may have at most {MAX_FILE_BYTES:,} bytes")
+        line = data.count(b"\n", 0, MAX_FILE_BYTES) + 1
+        cause = f"the file is too large; a config may have at most {MAX_FILE_BYTES:,} bytes"
+        raise UsageError(f"{file}:{line}: {cause}")
     encoding = json.detect_encoding(data)  # YAML and JSON mark their encodings alike
     try:
         text = data.decode(encoding)
@@ -75,22 +84,29 @@ def read_text(text: str, origin: str) -> Document:
     if text.lstrip().startswith("{") and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
     try:
-        root = yaml.compose(text, Loader=_Loader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         if "'\\t'" in cause:
             cause = "found a tab; YAML is indented with spaces"
+        elif error.problem == "but found another document":
+            cause = "expected a single document, but this `---` starts another"
         elif (odd := text.find("\N{NO-BREAK SPACE}")) >= 0:
             line = text.count("\n", 0, odd) + 1
             cause = NO_BREAK_SPACE
         raise UsageError(f"{origin}:{line}: {cause}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"{origin}: not valid YAML: {error}") from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        cause = f"found the control character U+{ord(text[error.position]):04X}; delete it"
+        raise UsageError(f"{origin}:{line}: {cause}") from None
+    except RecursionError:
+        raise UsageError(f"{origin}:{loader.line + 1}: nested over {MAX_DEPTH} deep") from None
     if root is None:
         return Document()
-    converter = _Converter(origin)
-    return Document(converter.convert(root, ()), converter.lines)
+    converter = _Converter(origin, text)
+    return Document(converter.convert(root, ()), converter.lines, converter.with_anchors)
 
 
 def _is_json(text: str) -> bool:
@@ -99,6 +115,40 @@ def _is_json(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def _touch(left: yaml.Node, right: yaml.Node) -> bool:
+    """Whether only a comma is between them."""
+    return bool(right.start_mark.index == left.end_mark.index + 1)
+
+
+def _as_one_number(left: yaml.Node, right: yaml.Node) -> str | None:
+    """What was typed, if two neighbours inside `{ }` or `[ ]` read as one number."""
+    if left.tag == right.tag == "unquoted" and _touch(left, right):
+        typed = f"{left.value},{right.value}"
+        return typed if _DECIMAL_COMMA.fullmatch(typed) else None
+    return None
+
+
+def _split_numbers(node: yaml.Node) -> Iterator[tuple[yaml.Node, str]]:
+    """The numbers in a collection that YAML has cut in two at a decimal comma."""
+    if isinstance(node, yaml.MappingNode):
+        for (_, left), (right, its_value) in itertools.pairwise(node.value):
+            if its_value.value == "" and (typed := _as_one_number(left, right)):
+                yield left, typed
+        return
+    # `[0,5]` and `[1,2,3]` are plain lists. `[0,05]` and `[0,9, 0,99]` are not.
+    neighbours = list(itertools.pairwise(node.value))
+    touching = [_touch(*pair) for pair in neighbours]
+    is_in_pairs = (
+        node.start_mark.line == node.end_mark.line
+        and not all(touching)
+        and not any(all(two) for two in itertools.pairwise(touching))
+    )
+    for left, right in neighbours:
+        typed = _as_one_number(left, right)
+        if typed and (is_in_pairs or re.match("0[0-9]", right.value)):
+            yield left, typed
 
 
 class _Loader(yaml.BaseLoader):
@@ -119,13 +169,16 @@ class _Loader(yaml.BaseLoader):
 
 
 class _Converter:
-    def __init__(self, origin: str) -> None:
-        self.origin = origin
+    def __init__(self, origin: str, text: str) -> None:
+        self.origin, self._text = origin, text
         self.lines: dict[KeyPath, int] = {}
-        self._values = 0
+        self.with_anchors: set[str | int] = set()
+        self._values = self._characters = 0
 
     def convert(self, node: yaml.Node, path: KeyPath) -> Any:
         self._count(node, len(path))
+        if self._text.startswith("&", node.start_mark.index):
+            self.with_anchors.update(path[:1])
         if node.tag == _TAG + "map":
             mapping = {}
             for key, (key_node, value_node) in self._entries(node, path, len(path)).items():
@@ -133,11 +186,20 @@ class _Converter:
                 mapping[key] = self.convert(value_node, (*path, key))
             return mapping
         if node.tag == _TAG + "seq":
+            self._refuse_split_numbers(node, path, "in a list, put a space after each comma")
             return [self.convert(item, (*path, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode):
             if node.tag == _TAG + "str":
-                return node.value
-            value = parse_scalar(node.value)
+                # JSON escapes an emoji as two halves, which YAML does not put together.
+                return node.value.encode("utf-16", "surrogatepass").decode(
+                    "utf-16", "surrogatepass"
+                )
+            if _DECIMAL_COMMA.fullmatch(node.value):
+                raise self._comma_error(node, path, node.value, "if it is text, put it in quotes")
+            try:
+                value = parse_scalar(node.value)
+            except ValueError:
+                raise self._error(node, f"{dotted(path)}: the number has too many digits") from None
             if node.tag in ("unquoted", _TAG + "int", _TAG + "bool", _TAG + "null"):
                 return value
             if node.tag == _TAG + "float" and isinstance(value, int | float):
@@ -151,6 +213,7 @@ class _Converter:
         self._count(node, depth)
         if not isinstance(node, yaml.MappingNode):
             raise self._error(node, f"{dotted(path)}: only a mapping can be merged with <<")
+        self._refuse_split_numbers(node, path, "if it is text, put it in quotes")
         merged: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
         own: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
         for key_node, value_node in node.value:
@@ -172,10 +235,27 @@ class _Converter:
             own[key] = key_node, value_node
         return merged | own
 
+    def _refuse_split_numbers(self, node: yaml.Node, path: KeyPath, otherwise: str) -> None:
+        for left, typed in _split_numbers(node):
+            raise self._comma_error(left, path, typed, otherwise)
+
+    def _comma_error(
+        self, node: yaml.Node, path: KeyPath, typed: str, otherwise: str
+    ) -> UsageError:
+        cause = (
+            f"{typed} has a decimal comma; write the decimal point as a dot "
+            f"({typed.replace(',', '.')}) and thousands as 1_000; {otherwise}"
+        )
+        return self._error(node, f"{dotted(path)}: {cause}" if path else cause)
+
     def _count(self, node: yaml.Node, depth: int) -> None:
         self._values += 1
         if self._values > MAX_VALUES:
             raise self._error(node, f"with its aliases the config has over {MAX_VALUES:,} values")
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self._characters > MAX_CHARACTERS:
+            cause = f"with its aliases the config has over {MAX_CHARACTERS:,} characters"
+            raise self._error(node, cause)
         if depth > MAX_DEPTH:
             raise self._error(node, f"nested over {MAX_DEPTH} deep; does an alias contain itself?")
 

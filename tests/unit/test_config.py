@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from traind.core.config.changes import config_changes
 from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
+from traind.trainer.pretrained.sources import fetch
 
 BASE = """\
 model: {_target_: toy.Net}
@@ -37,6 +39,12 @@ def load(tmp_path):
         ("0x10", 16),
         ("'1e-3'", "1e-3"),
         ("2:4", "2:4"),
+        ("'0,1'", "0,1"),
+        ("[0,5]", [0, 5]),
+        ("[1,2,3, 4]", [1, 2, 3, 4]),
+        ("[0.9,0.99, 1]", [0.9, 0.99, 1]),
+        ("[[1,2], [3,4]]", [[1, 2], [3, 4]]),
+        ("{1: 0,2: 5}", {1: 0, 2: 5}),
         ("2024-01-01", "2024-01-01"),
         ("~", None),
         ("yes", True),
@@ -80,7 +88,25 @@ def test_values_are_read_alike_in_arguments_and_overrides(load, text, value):
         (BASE + "---\nseed: 1", "job.yaml:8: expected a single document"),
         (BASE + "seed: !!python/name:os.system", "is not supported here"),
         (BASE + "seed: &a [*a]", "does an alias contain itself?"),
-        ("# nothing", "not a config: it is empty"),
+        ("# nothing", "job.yaml:1: not a config: it is empty"),
+        ("", "job.yaml:1: not a config: it is empty"),
+        (BASE.replace("size: ", "size:\t"), "job.yaml:5: found a tab"),
+        (BASE + "---\n", "job.yaml:8: expected a single document, but this `---` starts another"),
+        (BASE.replace("5e-4", "0,001"), "job.yaml:6: optimizer: 0,001 has a decimal comma; write"),
+        (BASE.replace("5e-4", "1,5e-4, x: 1"), "job.yaml:6: optimizer: 1,5e-4 has a decimal comma"),
+        (BASE + "ema: {decay: 0,99}", "job.yaml:8: ema: 0,99 has a decimal comma"),
+        (BASE + "ema:\n  decay: 0,99", "job.yaml:9: ema.decay: 0,99 has a decimal comma"),
+        (BASE + "hooks:\n- _target_: a.b\n  x: -1,5", "job.yaml:10: hooks.0.x: -1,5 has a decimal"),
+        (BASE.replace("5e-4", "[0,9, 0,99]"), "job.yaml:6: optimizer.lr: 0,9 has a decimal comma"),
+        (BASE.replace("5e-4", "[0,01]"), "job.yaml:6: optimizer.lr: 0,01 has a decimal comma"),
+        (BASE.replace("2}", "1,000}"), "and thousands as 1_000"),
+        (BASE + "#" * 2**20, "job.yaml:8: the file is too large; a config may have at most"),
+        (BASE + "seed: 1\0", "job.yaml:8: found the control character U+0000"),
+        (BASE + "seed: " + "9" * 5000, "job.yaml:8: seed: the number has too many digits"),
+        (BASE + "seed: " + "[" * 1500, "job.yaml:8: nested over 50 deep"),
+        (BASE + "common: {a: &a 1}", "(if it only holds anchors, name it x-common)"),
+        (BASE + "_seed: 1", "job.yaml:8: _seed: unknown key"),
+        (BASE + "init_from: {path: ~}", "job.yaml:8: init_from.path: should be a valid string"),
     ],
     ids=lambda value: value[-40:],
 )
@@ -92,11 +118,13 @@ def test_mistakes_name_the_line_the_key_and_the_cause(load, text, message):
 
 def test_runaway_aliases_are_refused(load):
     levels = "".join(f"k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 10)}]\n" for n in range(1, 12))
-    with pytest.raises(UsageError, match="over 100,000 values"):
+    with pytest.raises(UsageError, match=r"job.yaml:\d+: with its aliases .* 100,000 values"):
         load(BASE + "k0: &k0 x\n" + levels)
+    with pytest.raises(UsageError, match=r"job.yaml:8: with its aliases .* characters"):
+        load(BASE + f"k0: &k0 {'x' * 10_000}\n" + levels)
 
 
-@pytest.mark.parametrize("override", ["lr", "=1", "a..b=1", "step.x=1", "seed=["])
+@pytest.mark.parametrize("override", ["lr", "=1", "a..b=1", "step.x=1", "seed=[", "model.x=0,1"])
 def test_bad_overrides_are_refused(load, override):
     with pytest.raises(UsageError):
         load(BASE, override)
@@ -107,8 +135,47 @@ def test_the_same_config_in_other_clothes(load):
     merged = BASE.replace("{_target_: toy.Points}", "{<<: {_target_: x}, _target_: toy.Points}")
     as_json = json.dumps(settings.model_dump(), indent="\t")
     for text in (BASE.replace("\n", "\r\n"), merged, as_json, BASE + "api:\n"):
-        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
             assert load(text, encoding=encoding).settings == settings
+
+
+@pytest.mark.parametrize("empty", ["", "~", "null"])
+def test_an_empty_section_is_as_good_as_none(load, empty):
+    sections = "ema eval hooks init_from metrics optimizers param_groups probes recovery run_dir"
+    text = BASE + "".join(f"{name}: {empty}\n" for name in sections.split())
+    text += f"checkpoint:\n  best: {empty}\n  metadata: {empty}\n  store: {empty}\n"
+    config, plain = load(text + f"notices:\n  file: {empty}\n"), load()
+    assert (config.settings, config.run_dir, config.store) == (plain.settings, plain.run_dir, None)
+
+
+@pytest.mark.parametrize("holder", ["x-common", "_common", ".common"])
+def test_anchors_may_have_a_key_of_their_own(load, holder):
+    anchors = f"{holder}:\n  sgd: &sgd {{_target_: torch.optim.SGD, lr: 1}}\n  size: &size 6\n"
+    text = BASE.replace("_target_: torch.optim.SGD", "<<: *sgd").replace("6", "*size")
+    assert load(anchors + text).recorded() == load().recorded()
+
+
+def path_in(config, key):
+    return {
+        "run_dir": lambda: config.run_dir,
+        "checkpoint.store": lambda: Path(config.store),
+        "init_from.path": lambda: fetch(config.settings.init_from.path),
+        "notices.file": lambda: Path(config.settings.notices.file).expanduser(),
+    }[key]()
+
+
+@pytest.mark.parametrize("key", ["run_dir", "checkpoint.store", "init_from.path", "notices.file"])
+def test_paths_may_have_a_tilde_spaces_and_accents(load, tmp_path, monkeypatch, key):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    name, setting = "mes donn\xe9es/essai \N{ROCKET}", key.replace(".", ":\n  ")
+    text = f"{BASE}{setting}: ~/{name}\n"
+    as_json = json.dumps(load(text).settings.model_dump())
+    for config in (load(text), load(text, encoding="utf-16"), load(as_json)):
+        assert path_in(config, key) == tmp_path / name
+    assert path_in(load(BASE, f"{key}=~/run #2"), key) == tmp_path / "run #2"
+    assert path_in(load(f"{BASE}{setting}: '~'"), key) == tmp_path
+    with pytest.raises(UsageError, match=rf"job.yaml:[89]: {key}: ~runs is no user's home"):
+        load(f"{BASE}{setting}: ~runs/a")
 
 
 def test_paths_start_from_the_file_or_from_where_they_were_typed(load, tmp_path, monkeypatch):
