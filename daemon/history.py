@@ -51,7 +51,7 @@ class History:
         self._cache = HistoryCache(store, run_id, cache_file)
         self._keeps_cache = cache_file is not None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="history")
-        self._long_answers = asyncio.Lock()
+        self._queries, self._long_answers = asyncio.Lock(), asyncio.Lock()
         self._sealed: deque[tuple[int, Segment]] = deque()
         self._open: Segment | None = None
         self._steps_added = self._points_added = 0
@@ -116,7 +116,9 @@ class History:
             through = min([newest.keep_through, *(step - 1 for step in tail.steps[:1])])
             return partial(_select, name, self._last_sealed, since_step, through, tail, max_points)
 
-        return await self._ask(prepare)
+        # One at a time, or a crowd's answers would all fall into one long turn of the event loop.
+        async with self._queries:
+            return await self._ask(prepare)
 
     async def chunks(self, selection: Selection) -> AsyncIterator[Points]:
         """Its points, a few at a time. They can be read more than once."""

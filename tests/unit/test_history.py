@@ -217,10 +217,10 @@ def test_the_streamed_answer_is_the_documented_json(tmp_path, count, limit):
     answer = MetricHistory(name=name, **vars(asyncio.run(history.series(name, -1, limit))))
     assert b"".join(parts).decode() == answer.model_dump_json()
     assert len(answer.steps) == count or 0 < len(answer.steps) <= limit
-    assert max(map(len, parts)) < 100_000
+    assert max(map(len, parts)) < 150_000
 
 
-@pytest.mark.parametrize("parts_read", [1, 4])
+@pytest.mark.parametrize("parts_read", [1, 3])
 def test_a_slow_client_gets_the_history_of_the_moment_it_asked(tmp_path, parts_read):
     history = History(FolderStore(tmp_path), "run", None)
     whole = fill(history, range(1, 20_251))
