@@ -15,7 +15,6 @@ from traind.daemon.daemon import Daemon
 from traind.daemon.run import Run
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
-_MOST_UNREAD_PARTS = 1000
 
 
 class Front:
@@ -51,23 +50,18 @@ class Front:
         body = await Request(scope, receive).body()
         headers = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
         request = HttpRequest({key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}, body)
-        parts: asyncio.Queue[object] = asyncio.Queue()
-
-        def on_part(part: object) -> None:
-            parts.put_nowait(part)
-            if parts.qsize() > _MOST_UNREAD_PARTS:  # the client has stopped reading a stream
-                asking.cancel()
-
-        asking = asyncio.create_task(leader.ask(request, on_part))
-        asking.add_done_callback(parts.put_nowait)
-        hung_up = asyncio.ensure_future(receive())
-        hung_up.add_done_callback(lambda _: asking.cancel())
         has_begun = False
+
+        async def pass_on(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        asking = asyncio.create_task(leader.ask(request, pass_on))
+        hung_up = asyncio.ensure_future(receive())
         try:
-            while isinstance(part := await parts.get(), dict):
-                has_begun = True
-                await send(part)
-            if not asking.cancelled() and (error := asking.exception()) and not has_begun:
+            await asyncio.wait([asking, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            if asking.done() and (error := asking.exception()) and not has_begun:
                 cause = f"{error}; a command may or may not have been taken"
                 await problem(503, cause, {"Retry-After": "2"})(scope, receive, send)
         finally:
@@ -80,7 +74,4 @@ class Front:
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": request.body})
 
-        async def send(message: Message) -> None:
-            emit(dict(message))
-
-        await self._app(dict(request.scope), unread.get, send)
+        await self._app(dict(request.scope), unread.get, emit)

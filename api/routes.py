@@ -10,6 +10,7 @@ from traind import __version__
 from traind.api.command_routes import command_routes
 from traind.api.events import MOST_STREAMS, Streams
 from traind.api.guard import BEARER
+from traind.api.history_json import history_json
 from traind.api.problems import documented, install_handlers
 from traind.api.prometheus import MEDIA_TYPE, exposition
 from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, ProbeSteps, Views
@@ -87,14 +88,16 @@ def _reading_routes(views: Views, commands: Commands) -> APIRouter:
         """The latest value of each metric."""
         return views.status().metrics
 
-    @router.get("/metrics/history")
+    @router.get("/metrics/history", response_model=MetricHistory)
     async def metric_history(
         name: Annotated[str, Query(min_length=1)],
         since_step: Annotated[int, Query(ge=-1, le=_LARGEST_STEP)] = -1,
         max_points: Annotated[int | None, Query(ge=1)] = None,
-    ) -> MetricHistory:
+    ) -> Response:
         """The points after `since_step`. `max_points` thins them out, and keeps the extremes."""
-        return await views.history(name, since_step, max_points)
+        history = views.records.history
+        selection = await history.select(name, since_step, max_points)
+        return StreamingResponse(history_json(history, selection), media_type="application/json")
 
     @router.get("/checkpoints")
     async def checkpoints() -> Checkpoints:

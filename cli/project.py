@@ -64,10 +64,10 @@ def _without_secrets(config: Config, key: KeyPath, value: Any) -> Any:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as `1e-3`, which traind would read back as a number."""
+    """Quotes text such as `1e-3` or `0,1`, which traind would not read back as text."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = None if parse_scalar(data) == data else "'"
+        style = None if parse_scalar(data) == data and "," not in data else "'"
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
 

@@ -155,8 +155,8 @@ class Attempt:
                 self._on_ready(progress, notes)
             case m.Signalled(name, reached):
                 run.lose_soon(run.roster.host_of(reached), f"{name} reached a rank")
-            case m.Deferred(step):
-                log.warning("storage is behind, so the checkpoint due at step %d comes later", step)
+            case m.Warned(text):
+                log.warning("%s", text)
             case m.Diverged():
                 self._on_divergence(message)
             case m.Done():

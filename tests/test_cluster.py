@@ -160,6 +160,8 @@ def test_an_elastic_run_shrinks_and_grows_and_uses_each_sample_once(make_project
     paused = c.post("pause")
     assert (a.status()["state"], b.status()["step"]) == ("paused", paused["step"])
     assert b.get("/v1/metrics/history", name="train/loss")["steps"][-1] == paused["step"]
+    told = b.http.get(f"{b.url}/v1/events?follow=false", headers={"Last-Event-ID": "0"}).text
+    assert "node n2 has joined" in told
     assert b.http.post(f"{b.url}/v1/resume").status_code == 401
     b.post("resume")
 

@@ -13,7 +13,6 @@ from traind.core.manifest import Reason
 from traind.core.messages import (
     Advanced,
     Beat,
-    Deferred,
     Grant,
     Obeyed,
     Order,
@@ -22,12 +21,14 @@ from traind.core.messages import (
     Signalled,
     Staged,
     Staging,
+    Warned,
 )
 from traind.core.progress import is_multiple
 from traind.core.steering import place_of
 from traind.trainer.features import probes
 from traind.trainer.features.best import note_records
 from traind.trainer.job import Job
+from traind.trainer.metric_names import MetricNames
 from traind.trainer.snapshot.staging import Stager
 
 _BEAT_SECONDS = 0.2
@@ -68,6 +69,7 @@ class Control:
         self._paused = plan.paused
         self.steering = plan.steering
         self._evaluation_orders: list[Order] = []
+        self._names = MetricNames(job.progress.metrics, lambda text: self.report(Warned(text)))
         self._leaving = False
         self._slot: int | None = None
         self._wanted: _Wanted | None = None
@@ -80,6 +82,7 @@ class Control:
         job = self._job
         if job.hooks.are_present:
             metrics = metrics | job.group.exchange(job.hooks.take_logged())[0]
+        metrics = self._names.admit(metrics)
         job.note(metrics)
         if note_records(job.config, job.progress, metrics):
             self.schedule_checkpoint("best")
@@ -200,7 +203,10 @@ class Control:
                 self._wanted and self._wanted.wait_until and self._slot is None
             ):
                 self._wanted.wait_until = None
-                self.report(Deferred(self._job.progress.step))
+                step = self._job.progress.step
+                self.report(
+                    Warned(f"storage is behind, so the checkpoint due at step {step} comes later")
+                )
 
     def _want(self, reason: Reason | None) -> _Wanted:
         wanted = self._wanted = self._wanted or _Wanted()
