@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import uvicorn
 
+from traind.api.dashboard import Dashboard
 from traind.api.front import Front
 from traind.api.guard import Guard, is_loopback
 from traind.core import process
@@ -61,7 +62,7 @@ async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -
         daemon = Daemon(config, place, directory, url, accept_changes)
         front = Front(daemon)
         settings = uvicorn.Config(
-            Guard(front, daemon.token, is_loopback(host)),
+            Dashboard(Guard(front, daemon.token, is_loopback(host))),
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -167,10 +167,8 @@ class Beat:
 
 
 @dataclass(frozen=True)
-class Deferred:
-    """A scheduled checkpoint found no free buffer in time, and will be taken late."""
-
-    step: int
+class Warned:
+    text: str
 
 
 @dataclass(frozen=True)

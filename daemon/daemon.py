@@ -149,6 +149,7 @@ class Daemon:
         if starts_anew:
             self.run = self._commands = None
             await self._node.stand_down()
+            await asyncio.to_thread(records.history.close)
         return None if starts_anew else code
 
     async def _follow(self, follow: Follow) -> int | None:

@@ -5,27 +5,32 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from traind.core.errors import TraindError
-from traind.daemon.cluster.protocol import Call, Cancel, Part, Reply
+from traind.daemon.cluster.protocol import Call, Cancel, Part, Reply, Taken
 from traind.daemon.cluster.wire import Wire
 from traind.daemon.link import ChildDied
 
 log = logging.getLogger("traind")
 
-Emit = Callable[[object], None]
+Emit = Callable[[Any], Awaitable[None]]
 Answerer = Callable[[object, Emit], Awaitable[object]]
 
 BEATS_IN_A_TIMEOUT = 10
 _HANG_UP_SECONDS = 2.0
+_PARTS_UNDER_WAY = 8
 
 
 class Peer:
-    def __init__(self, wire: Wire, name: str, answer: Answerer, hear: Emit) -> None:
+    def __init__(
+        self, wire: Wire, name: str, answer: Answerer, hear: Callable[[object], None]
+    ) -> None:
         self.name = name
         self._wire, self._answer, self._hear = wire, answer, hear
         self._ids = itertools.count()
-        self._asked: dict[int, tuple[asyncio.Future[Reply], Emit]] = {}
+        self._asked: dict[int, asyncio.Queue[Part | Reply]] = {}
+        self._room: dict[int, asyncio.Semaphore] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}
         self.is_lost = False
 
@@ -46,24 +51,25 @@ class Peer:
             self._wire.close()
             for task in (beating, *self._answering.values()):
                 task.cancel()
-            for identifier, (reply, _) in self._asked.items():
-                if not reply.done():
-                    reply.set_result(Reply(identifier, error=f"node {self.name} was lost"))
+            for identifier, answers in self._asked.items():
+                answers.put_nowait(Reply(identifier, error=f"node {self.name} was lost"))
 
     def tell(self, message: object) -> None:
         self._wire.send(message)
 
-    async def ask(self, request: object, on_part: Emit = lambda _: None) -> object:
+    async def ask(self, request: object, on_part: Emit | None = None) -> object:
         """Raises `ChildDied` if the peer is lost, or could not do it."""
         if self.is_lost:
             raise ChildDied(f"node {self.name} was lost")
         identifier = next(self._ids)
-        answered: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._asked[identifier] = answered, on_part
+        self._asked[identifier] = answers = asyncio.Queue[Part | Reply]()
         self.tell(Call(identifier, request))
         try:
-            reply = await answered
-        except asyncio.CancelledError:
+            while isinstance(reply := await answers.get(), Part):
+                if on_part:
+                    await on_part(reply.part)
+                self.tell(Taken(identifier))
+        except BaseException:
             self.tell(Cancel(identifier))
             raise
         finally:
@@ -86,23 +92,30 @@ class Peer:
             case Cancel(identifier):
                 if identifier in self._answering:
                     self._answering[identifier].cancel()
-            case Part(identifier, part):
+            case Taken(identifier):
+                if identifier in self._room:
+                    self._room[identifier].release()
+            case Part(identifier) | Reply(identifier):
                 if identifier in self._asked:
-                    self._asked[identifier][1](part)
-            case Reply(identifier):
-                if identifier in self._asked and not self._asked[identifier][0].done():
-                    self._asked[identifier][0].set_result(message)
+                    self._asked[identifier].put_nowait(message)
             case _:
                 self._hear(message)
 
     async def _reply(self, identifier: int, request: object) -> None:
+        self._room[identifier] = room = asyncio.Semaphore(_PARTS_UNDER_WAY)
+
+        async def emit(part: object) -> None:
+            await room.acquire()
+            self.tell(Part(identifier, part))
+
         try:
-            answer = await self._answer(request, lambda part: self.tell(Part(identifier, part)))
-            self.tell(Reply(identifier, answer))
+            self.tell(Reply(identifier, await self._answer(request, emit)))
         except Exception as error:
             if not isinstance(error, ChildDied | TraindError):
                 log.exception("cannot answer node %s", self.name)
             self.tell(Reply(identifier, error=str(error) or type(error).__name__))
+        finally:
+            del self._room[identifier]
 
     async def _beat(self, seconds: float, heartbeat: Callable[[], object]) -> None:
         while True:

@@ -141,6 +141,13 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Taken:
+    """A part has been passed on, so another may be sent."""
+
+    id: int
+
+
+@dataclass(frozen=True)
 class Reply:
     id: int
     answer: object = None
