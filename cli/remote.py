@@ -49,11 +49,8 @@ def show_status(target: str, as_json: bool, watch: bool) -> None:
 
 def show_lr(target: str, as_json: bool) -> None:
     answer = open_reader(target).lr()
-    print(
-        json.dumps(answer)
-        if as_json
-        else text.table([*_lr_rows(answer["lr"]), ("scale", text.number(answer["scale"]))])
-    )
+    scale = [] if answer["scale"] == 1 else [("(scale)", text.number(answer["scale"]))]
+    print(json.dumps(answer) if as_json else text.table([*_lr_rows(answer["lr"]), *scale]))
 
 
 def show_metrics(target: str, names: Sequence[str], as_json: bool, as_csv: bool) -> None:

@@ -4,6 +4,7 @@ Whether to start them again is for the daemon to decide, which knows about progr
 """
 
 import os
+import traceback
 from typing import Any
 
 import torch.distributed as dist
@@ -50,7 +51,11 @@ def launch_ranks(launch: Launch, descriptors: list[int]) -> None:
         for other in files:
             if other is not own:
                 os.close(other.channel)
-        run_rank(launch, own, files, listeners[1] if listeners else None)
+        try:
+            run_rank(launch, own, files, listeners[1] if listeners else None)
+        finally:  # an orderly exit would wait for loader workers, which ignore its SIGTERM
+            traceback.print_exc()
+            os._exit(1)
 
     spec = WorkerSpec(
         role="rank",

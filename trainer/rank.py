@@ -47,6 +47,7 @@ def run_rank(
         gc.collect()
         report: Done | Failed = Done()
     except BaseException as error:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a data loader's handler raises anywhere
         report = _describe(error)
     sys.stdout.flush()
     channel.send(report)
