@@ -158,9 +158,10 @@ class Traind(Contender):
                 if event and identifier:
                     self._last_event = identifier
                     return str(event["time"])
+            time.sleep(0.2)  # asking costs the daemon CPU time
             return None
 
-        when = datetime.fromisoformat(self.wait_for(lambda: committed() or time.sleep(0.2)))
+        when = datetime.fromisoformat(self.wait_for(committed))
         events = self.folder / "run" / "store" / "events"
         self.wait_for(lambda: any(self._last_event in f.read_text() for f in events.glob("*.json")))
         return when.timestamp()
@@ -173,8 +174,8 @@ def running(contender: T) -> Iterator[T]:
         yield contender
 
 
-def times(marks: list[Mark], name: str, cpu: bool = False) -> list[float]:
-    return [mark[2 if cpu else 1] for mark in marks if mark[0] == name]
+def times(marks: list[Mark], name: str) -> list[float]:
+    return [mark[1] for mark in marks if mark[0] == name]
 
 
 def model(kind: str, **arguments: object) -> dict[str, Any]:

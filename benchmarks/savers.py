@@ -47,7 +47,7 @@ class Savers:
     def _torchsnapshot(self, folder: Path) -> Finish:
         state: dict[str, Any] = {"model": self._model, "optimizer": self._optimizer}
         pending = Snapshot.async_take(str(folder), state)
-        return lambda: (pending.wait(), _sync(folder))
+        return lambda: _sync(folder, after=pending.wait)
 
     def _dcp(self, folder: Path, kind: AsyncCheckpointerType) -> Finish:
         if kind not in self._stagers:
@@ -61,7 +61,7 @@ class Savers:
             async_checkpointer_type=kind,
         )
         future = getattr(response, "upload_completion", response)
-        return lambda: (future.result(), _sync(folder))
+        return lambda: _sync(folder, after=future.result)
 
     def _dcp_state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self._model, self._optimizer)
@@ -123,7 +123,8 @@ class Savers:
             yield from state.values()
 
 
-def _sync(folder: Path) -> None:
+def _sync(folder: Path, after: Callable[[], object] = lambda: None) -> None:
+    after()
     for path in [*folder.rglob("*"), folder]:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

@@ -77,7 +77,7 @@ def _extra_gap(marks: list[Mark], cpu: bool) -> float:
     """How much longer than usual the step after the checkpoint spent outside passes and update."""
     gaps: list[float] = []
     for before, after in itertools.pairwise(marks):
-        seconds = after[2 if cpu else 1] - before[2 if cpu else 1]
+        seconds = after[2] - before[2] if cpu else after[1] - before[1]
         if before[0] == "updated" and after[0] == "forward":
             gaps.append(seconds)
         elif after[0] == "update" and gaps:
