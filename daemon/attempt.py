@@ -20,7 +20,7 @@ from traind.daemon.run import Run
 
 log = logging.getLogger("traind")
 
-TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 _LONGEST_TICK_SECONDS = 1.0
 _ECHO_SECONDS = 1.0
 _CLEAN_UP_SECONDS = 5.0
@@ -66,7 +66,7 @@ class Attempt:
             last_tick = time.monotonic()
             while self._ending is None or time.monotonic() < self._end_at:
                 self._grant()
-                await run.changed(TICK_SECONDS)
+                await run.changed(_TICK_SECONDS)
                 self._watchdog.tick(time.monotonic() - last_tick)
                 last_tick = time.monotonic()
                 if self._ending is None:

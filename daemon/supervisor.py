@@ -52,7 +52,7 @@ class Supervisor:
         flushing = asyncio.create_task(self._leader.keep_flushing())
         work = asyncio.create_task(self._train_and_save())
         while not work.done() and not (cut := run.departure.cut(time.monotonic())):
-            await asyncio.wait([work], timeout=0.05)
+            await asyncio.wait([work], timeout=0.25)
         flushing.cancel()
         if work.done():
             outcome, code = work.result()

@@ -1,5 +1,6 @@
 """Crashes and hangs heal by themselves, or end with the cause."""
 
+import contextlib
 import os
 import signal
 import time
@@ -171,7 +172,12 @@ def test_nothing_piles_up_over_restarts_and_200_checkpoints(make_project):
         return counts
 
     def descriptors(pid):
-        return psutil.Process(pid).num_fds() - len(psutil.Process(pid).open_files())
+        """Files of the store come and go, so they do not count."""
+        targets = []
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                targets.append(link.readlink())
+        return sum(not target.is_relative_to(project.store) for target in targets)
 
     daemon.wait_for_step(5)
     before = holdings()

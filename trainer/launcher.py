@@ -75,6 +75,7 @@ class _Agent(LocalElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         """Report deaths at once. The stock agent first gives the other ranks 30 s to go."""
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
         for worker in worker_group.workers:
             ended = os.waitid(os.P_PID, worker.id, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if ended:

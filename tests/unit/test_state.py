@@ -20,6 +20,7 @@ from traind.trainer.group import Group
 from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
+from traind.trainer.snapshot.changes import Changes
 from traind.trainer.snapshot.registry import Registry, balance
 from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot
 from traind.trainer.snapshot.writer import write_snapshot
@@ -54,7 +55,7 @@ def round_trip(request, tmp_path):
         if request.param == "memory":
             return SavedSnapshot([Buffer(descriptor)], ORIGIN, Group()).load(0)["thing"]
         store = FolderStore(tmp_path / "store")
-        shards = write_snapshot(store, Write("1-1", 0), [Buffer(descriptor)]).shards
+        shards = write_snapshot(store, Write("1-1", 0), [Buffer(descriptor)], Changes()).shards
         head = {"id": "1-1", "run_id": "r", "generation": 1, "parent": None, "created": ""}
         head |= {"reason": "final", "progress": Progress(), "origin": ORIGIN, "goodput": {}}
         Catalog(store).commit(Manifest(**head, **merge_shards(shards)))

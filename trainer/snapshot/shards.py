@@ -15,7 +15,6 @@ import torch
 from traind.core.documents import checksum
 from traind.core.files import Bytes
 from traind.core.manifest import Piece, Shard, StoredFile, StoredTensor
-from traind.core.object_store_address import is_url
 from traind.core.store import Store
 from traind.trainer.snapshot.buffer import Buffer, Index, Placed
 
@@ -50,8 +49,7 @@ _NATIVE_TYPES = frozenset(
     ]
 )
 _MAX_NAME = 200
-_FOLDER_THREADS = 4
-_BUCKET_THREADS = 8  # they mostly wait for answers
+_THREADS = 8  # they mostly wait, for a sync or for an answer
 
 
 def write_shard(
@@ -71,8 +69,7 @@ def write_shard(
                 elsewhere[f"0/{component}/{key}"] = _entry(view, reused[name][0], folder)
             else:
                 state[key], paths[name] = view, f"0/{component}/{key}"
-    count = _BUCKET_THREADS if is_url(store.location()) else _FOLDER_THREADS
-    with ThreadPoolExecutor(count) as threads:
+    with ThreadPoolExecutor(_THREADS) as threads:
         plugin = _Plugin(store, folder, threads, elsewhere)
         snapshot = Snapshot.take(
             f"traind://{folder}", app_state, storage_options={"plugin": plugin}

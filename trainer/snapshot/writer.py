@@ -10,12 +10,12 @@ import torch
 from traind.core import process
 from traind.core.catalog import checkpoint_folder
 from traind.core.channel import Channel
-from traind.core.documents import checksum
 from traind.core.messages import SLOTS, StartWriter, Write, WriteFailed, Written
 from traind.core.store import Store, open_store
 from traind.trainer.buffer_guard import all_finite
 from traind.trainer.snapshot.buffer import Buffer, Index
-from traind.trainer.snapshot.shards import Reused, write_shard
+from traind.trainer.snapshot.changes import Changes
+from traind.trainer.snapshot.shards import write_shard
 from traind.trainer.tracebacks import summary
 
 
@@ -25,21 +25,25 @@ def serve_writes(start: StartWriter, descriptors: list[int]) -> None:
     torch.set_num_threads(1)
     channel, store = Channel(descriptors[0]), open_store(start.store)
     buffers = [Buffer(descriptor) for descriptor in descriptors[1:]]
+    changes = Changes()
     while isinstance(order := channel.receive(), Write):
-        channel.send(write_snapshot(store, order, buffers[order.slot :: SLOTS]))
+        channel.send(write_snapshot(store, order, buffers[order.slot :: SLOTS], changes))
 
 
-def write_snapshot(store: Store, order: Write, buffers: Sequence[Buffer]) -> Written | WriteFailed:
+def write_snapshot(
+    store: Store, order: Write, buffers: Sequence[Buffer], changes: Changes
+) -> Written | WriteFailed:
     try:
         shards, folder = [], checkpoint_folder(order.checkpoint)
         with ThreadPoolExecutor(1) as checker:
             for buffer in buffers:
                 index = buffer.read_index()
-                reused = _unchanged(buffer, index, order)
+                reused = changes.unchanged(buffer, index, order.offers)
                 checking = checker.submit(_first_not_finite, buffer, index, reused)
                 shard = write_shard(store, f"{folder}/rank-{index.rank}", buffer, index, reused)
                 if name := checking.result():
                     return WriteFailed(f"the weights in {name} are not finite", poisoned=True)
+                changes.note(buffer, index, shard)
                 shards.append(shard)
         return Written(shards)
     except OSError as error:
@@ -47,21 +51,6 @@ def write_snapshot(store: Store, order: Write, buffers: Sequence[Buffer]) -> Wri
     except Exception as error:
         traceback.print_exc()
         return WriteFailed(summary(error))
-
-
-def _unchanged(buffer: Buffer, index: Index, order: Write) -> dict[str, Reused]:
-    """Only the bytes can tell: a weight that needs no gradient may change all the same."""
-    reused = {}
-    for name, place in index.tensors.items():
-        fitting = [
-            (piece, file)
-            for piece, file in order.offers.get(name, [])
-            if (piece.offset, piece.shape, piece.bytes) == (place.offset, place.shape, place.bytes)
-        ]
-        own = checksum(buffer.memory(place)) if fitting else None
-        if same := [offer for offer in fitting if offer[0].checksum == own]:
-            reused[name] = same[0]
-    return reused
 
 
 def _first_not_finite(buffer: Buffer, index: Index, checked: Collection[str]) -> str | None:
