@@ -48,6 +48,9 @@ class Contender:
             "BENCH_SYNCHRONISE": "1" if options.device == "cuda" else "",
             "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:2]]),
             "OMP_NUM_THREADS": "1",
+            # glibc tunes these as it goes, and by luck one contender's steps would fault in pages.
+            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+            "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
             "GLOO_SOCKET_IFNAME": "lo",
             "MASTER_ADDR": "127.0.0.1",
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # or torchrun's restarts fail at random

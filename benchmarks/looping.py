@@ -16,7 +16,7 @@ from benchmarks.contenders import Contender, HandLoop, Options, Traind, model, r
 from benchmarks.report import Verdict, against_best, show
 from traind.api.connection import find_daemon
 
-_STEP_SECONDS, _STEPS = 0.010, 200
+_STEP_SECONDS, _STEPS = 0.010, 50
 _KILL_SECONDS = 30
 
 
@@ -31,7 +31,7 @@ def overhead(options: Options) -> list[Verdict]:
             contender.steps(_STEPS)
         daemon = find_daemon(str(ours.folder / "run"))
         assert daemon is not None
-        for _ in range(3 * options.rounds):
+        for _ in range(12 * options.rounds):
             samples["hand-written"].append(_step_seconds(plain) * 1000)
             done = threading.Event()
 
@@ -43,9 +43,12 @@ def overhead(options: Options) -> list[Verdict]:
             samples["traind"].append(_step_seconds(ours) * 1000)
             done.set()
     medians = show("A step", samples, "ms")
-    return [
-        Verdict("A step", medians["traind"], "hand-written", medians["hand-written"], 1.03, "ms")
-    ]
+    # The machine's speed drifts by more than the target, so turns are compared in pairs.
+    ratios = [b / a for a, b in zip(*samples.values(), strict=True)]
+    ratio = show("A step, turn by turn", {"traind over hand-written": ratios}, "times")
+    plain_step = medians["hand-written"]
+    ours_step = plain_step * ratio["traind over hand-written"]
+    return [Verdict("A step", ours_step, "hand-written", plain_step, 1.03, "ms")]
 
 
 def _rows_for_a_step(options: Options) -> int:

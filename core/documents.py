@@ -20,6 +20,11 @@ def checksum(data: Bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def new_checksum() -> xxhash.xxh3_64:
+    """For data that comes in parts."""
+    return xxhash.xxh3_64()
+
+
 def _header(rest: bytes) -> bytes:
     return b'{"checksum":"%s",' % checksum(rest).encode()
 

@@ -7,6 +7,7 @@ import fcntl
 import mmap
 import os
 import secrets
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ Bytes = bytes | bytearray | memoryview
 
 PARTIAL_SUFFIX = ".partial"
 _DIRECT_FROM_BYTES = 1 << 20
+_thread = threading.local()
 
 
 def read_into(descriptor: int, start: int, buffer: memoryview) -> int:
@@ -21,6 +23,45 @@ def read_into(descriptor: int, start: int, buffer: memoryview) -> int:
     while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
         done += count
     return done
+
+
+def read_once(descriptor: int, start: int, buffer: memoryview) -> int:
+    """Like `read_into`, for bytes that nobody will want again: it does not fill the cache."""
+    if len(buffer) < _DIRECT_FROM_BYTES or start % mmap.PAGESIZE or _is_cached(descriptor, start):
+        return read_into(descriptor, start, buffer)
+    if _is_aligned(buffer):
+        done = _past_the_cache(
+            descriptor, buffer, lambda part: os.preadv(descriptor, [part], start)
+        )
+    else:
+        if len(getattr(_thread, "bounce", b"")) < len(buffer):
+            _thread.bounce = memoryview(mmap.mmap(-1, len(buffer), mmap.MAP_PRIVATE))
+        bounce = _thread.bounce[: len(buffer)]
+        done = _past_the_cache(
+            descriptor, bounce, lambda part: os.preadv(descriptor, [part], start)
+        )
+        ctypes.memmove(_address(buffer), _address(bounce), done)  # it releases the GIL
+    return done + read_into(descriptor, start + done, buffer[done:])
+
+
+def _is_cached(descriptor: int, start: int) -> bool:
+    """Or the file system cannot say."""
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # asking must not start a read-ahead
+    try:
+        os.preadv(descriptor, [bytearray(1)], start + mmap.PAGESIZE, os.RWF_NOWAIT)
+    except OSError as error:
+        return error.errno != errno.EAGAIN
+    finally:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
+    return True
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def _is_aligned(memory: memoryview) -> bool:
+    return not memory.readonly and _address(memory) % mmap.PAGESIZE == 0
 
 
 def write_file(
@@ -56,9 +97,7 @@ def _write_all(descriptor: int, data: memoryview) -> None:
 
 def _past_the_cache(descriptor: int, memory: memoryview, move: Callable[[memoryview], int]) -> int:
     """Move whole pages with O_DIRECT, which spares the kernel a copy. Returns how many bytes."""
-    if memory.readonly or len(memory) < _DIRECT_FROM_BYTES or not hasattr(os, "O_DIRECT"):
-        return 0
-    if ctypes.addressof(ctypes.c_char.from_buffer(memory)) % mmap.PAGESIZE:
+    if len(memory) < _DIRECT_FROM_BYTES or not (hasattr(os, "O_DIRECT") and _is_aligned(memory)):
         return 0
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from traind.core.documents import checksum
+from traind.core.documents import new_checksum
 from traind.core.errors import DamageError
 from traind.core.progress import Progress
-from traind.core.store import Store
+from traind.core.store import FolderStore, Store
 
+_CHUNK_BYTES = 4 << 20
 LARGE_BYTES = 1 << 16
 """A smaller tensor is not worth aligning to a page, copying late, or reusing."""
 
@@ -119,15 +120,19 @@ def merge_shards(shards: Sequence[Shard]) -> dict[str, Any]:
 
 def read_piece(store: Store, piece: Piece, buffer: memoryview) -> None:
     """Fill `buffer` with a piece, verified."""
-    where = store.location(piece.file)
+    # From a folder in chunks, so that each is hashed while it is in the processor's cache.
+    size = _CHUNK_BYTES if isinstance(store, FolderStore) else max(1, len(buffer))
+    digest, count = new_checksum(), 0
     try:
-        count = store.get_into(piece.file, piece.start, buffer)
+        for at in range(0, max(1, len(buffer)), size):
+            count += store.get_into(piece.file, piece.start + at, buffer[at : at + size])
+            digest.update(buffer[at : at + size])
     except FileNotFoundError:
-        raise DamageError(f"{where} is missing") from None
+        raise DamageError(f"{store.location(piece.file)} is missing") from None
     if count != piece.bytes:
-        raise DamageError(f"{where} is cut short")
-    if checksum(buffer) != piece.checksum:
-        raise DamageError(f"{where} does not match its checksum")
+        raise DamageError(f"{store.location(piece.file)} is cut short")
+    if digest.hexdigest() != piece.checksum:
+        raise DamageError(f"{store.location(piece.file)} does not match its checksum")
 
 
 def stored_sizes(store: Store, keys: Iterable[str]) -> dict[str, int]:

@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from traind.core.files import PARTIAL_SUFFIX, Bytes, create_file, read_into, sync_folder, write_file
+from traind.core.files import (
+    PARTIAL_SUFFIX,
+    Bytes,
+    create_file,
+    read_into,
+    read_once,
+    sync_folder,
+    write_file,
+)
 from traind.core.object_store_address import is_url, parse_address
 
 T = TypeVar("T")
@@ -67,8 +75,9 @@ def with_retries(read: Callable[[], T], sleep: Callable[[float], None] = time.sl
 
 
 class FolderStore:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, reads_once: bool = False) -> None:
+        """`reads_once`: no other process on this machine is about to read the same tensors."""
+        self._root, self._read = root, read_once if reads_once else read_into
 
     def location(self, key: str = "") -> str:
         return str(self._path(key))
@@ -85,7 +94,7 @@ class FolderStore:
     def get_into(self, key: str, start: int, buffer: memoryview) -> int:
         def read() -> int:
             with self._path(key).open("rb", buffering=0) as file:
-                return read_into(file.fileno(), start, buffer)
+                return self._read(file.fileno(), start, buffer)
 
         return with_retries(read)
 

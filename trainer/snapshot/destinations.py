@@ -1,6 +1,8 @@
 """Where restored tensors go."""
 
 import ctypes
+import functools
+import math
 import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +13,8 @@ from torch.distributed.tensor import DTensor
 from traind.trainer.fsdp.tensors import from_rows, local, own_rows
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MADV_HUGEPAGE = 14
+_libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -43,15 +47,20 @@ class Destinations:
             own = local(weight).detach()
             if own.dtype == dtype and own.is_cpu and own.is_contiguous():
                 return Destination(weight.detach(), own, rows)
-        memory = allocate(dtype, [len(rows), *shape[1:]] if shape else [])
+        own_shape = [len(rows), *shape[1:]] if shape else []
+        # The user's code may count on other tensors having a storage to themselves.
+        make = allocate if fits else functools.partial(torch.empty, device="cpu")
+        memory = make(own_shape, dtype=dtype)
         return Destination(memory, memory, rows, like)
 
 
-def allocate(dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    """Faulting in small pages would take longer than filling them."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.nbytes >= _HUGE_PAGE_BYTES:
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        length = ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
-    return tensor
+def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Aligned for direct reads, and on huge pages: small ones take longer to fault in than fill."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    padded = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
+    raw = padded[-padded.data_ptr() % mmap.PAGESIZE :][:size]
+    address, length = ctypes.c_void_p(raw.data_ptr()), ctypes.c_size_t(size)
+    _libc.madvise(address, length, _MADV_HUGEPAGE)
+    return raw.view(dtype).view(*shape)

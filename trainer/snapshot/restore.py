@@ -4,6 +4,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +15,7 @@ from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
 from traind.core.object_store_address import is_url
 from traind.core.object_store_process import open_store_apart
 from traind.core.progress import Progress
-from traind.core.store import Store
+from traind.core.store import FolderStore, Store
 from traind.trainer.group import Group
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Placed
@@ -36,6 +37,9 @@ def open_saved(launch: Launch, node: Sequence[RankFiles], group: Group) -> Saved
     source = launch.plan.resume
     if isinstance(source, FromCheckpoint):
         store = open_store_apart(launch.store)
+        reads_once = len(node) == 1 or launch.config.settings.cluster.strategy == "fsdp"
+        if reads_once and not is_url(launch.store):
+            store = FolderStore(Path(launch.store), reads_once)
         return SavedCheckpoint(store, read_manifest(store, source.id))
     if isinstance(source, FromMemory):
         buffers = [Buffer(files.buffers[source.slot]) for files in node]
@@ -73,7 +77,7 @@ class SavedCheckpoint:
             if stop - start == count:
                 self._read(piece, memory[start - rows.start : stop - rows.start])
             elif start < stop:  # its checksum is of the whole piece
-                whole = self._read(piece, allocate(memory.dtype, piece.shape))
+                whole = self._read(piece, allocate(piece.shape, memory.dtype))
                 memory[start - rows.start : stop - rows.start] = whole[start - first : stop - first]
         return found
 
