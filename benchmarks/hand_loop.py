@@ -40,11 +40,12 @@ def main(spec: dict[str, Any], device: str) -> None:
 
     def restore(order: dict[str, Any]) -> None:
         if name := order.get("restore"):
-            load = savers.prepare_restore(name, folder / name)
+            load = savers.prepare_restore(name, folder / name, order["fresh"])
             workload.set_cache(folder / name, order["warm"])
             probe.mark("restore")
-            load()
+            held = load()
             probe.mark("restored")
+            del held
 
     probe.on_order = restore
     for batch in torch.utils.data.DataLoader(workload.Tokens(), batch_size=1, shuffle=True):

@@ -108,16 +108,18 @@ def restores(options: Options) -> list[Verdict]:
                 (ours.folder / "warm").touch() if warm else (ours.folder / "warm").unlink()
                 ours.client.rollback(ours.client.checkpoints()[0].id)
                 samples[warm][OURS].append(_restore_seconds(ours.connect()))
-                for name in ("DCP, thread", *([] if warm else ["limit"])):
-                    marks = peers.steps(0, restore=name, warm=warm)
-                    samples[warm][name.partition(",")[0]].append(_restore_seconds(marks))
-    warm_cache, cold = (
-        show("Restore, warm cache", samples[True]),
-        show("Restore, cold", samples[False]),
-    )
+                name, label = ("DCP, thread", "DCP") if warm else ("limit", "a raw read")
+                for fresh in (True, False):
+                    marks = peers.steps(0, restore=name, warm=warm, fresh=fresh)
+                    samples[warm][label if fresh else f"{label}, in place"].append(
+                        _restore_seconds(marks)
+                    )
+    hot, cold = show("Restore, warm cache", samples[True]), show("Restore, cold", samples[False])
     return [
-        against_best("Restore, warm cache", warm_cache, OURS, ["DCP"], 0.5),
-        against_best("Restore, cold cache", cold, OURS, ["limit"], 1.2),
+        against_best("Restore, warm", hot, OURS, ["DCP"], 0.5),
+        against_best("Restore, warm, peer in place", hot, OURS, ["DCP, in place"], 0.5),
+        against_best("Restore, cold", cold, OURS, ["a raw read"], 1.2),
+        against_best("Restore, cold, peer in place", cold, OURS, ["a raw read, in place"], 1.2),
     ]
 
 

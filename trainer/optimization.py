@@ -1,6 +1,7 @@
 """An optimizer with its scheduler: the update, and their state by parameter name."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -73,25 +74,27 @@ class Optimization:
         states = self.optimizer.state.values() if is_torchs and not self.is_lent else []
         return [v for state in states for v in state.values() if isinstance(v, torch.Tensor)]
 
-    def gradient_norm(self, rank: int) -> tuple[torch.Tensor, bool]:
+    def gradient_norm(self, rank: int, clips: bool) -> tuple[torch.Tensor | float, bool]:
         """The norm, and whether it is only of this rank's part of the gradients."""
         gradients = self._gradients()
-        if any(isinstance(gradient, DTensor) for gradient in gradients):
+        if DTensor in map(type, gradients):
             own = [local(each) for each in gradients if isinstance(each, DTensor) or rank == 0]
             return nn.utils.get_total_norm(own), True
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
+        if not clips and dense and dense[0].is_cpu:  # quicker, but it rounds unlike torch's
+            return math.hypot(*map(float, torch._foreach_norm(dense))), False
         return nn.utils.get_total_norm(dense), False
 
     def clip(self, max_norm: float, norm: torch.Tensor) -> None:
         gradients = self._gradients()
-        if any(isinstance(gradient, DTensor) for gradient in gradients):
+        if DTensor in map(type, gradients):
             factor = min(1.0, max_norm / (float(norm) + _CLIP_EPSILON))
             torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
         else:
             nn.utils.clip_grads_with_norm_(self.parameters, max_norm, norm)
 
     def _gradients(self) -> list[torch.Tensor]:
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        return [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
 
     def update(self, step: int, scale: float, closure: Callable[[], float]) -> None:
         """A warm-up and a scale hold only during the update. Many schedulers build on the rate that

@@ -50,8 +50,9 @@ class Passes:
         seed_at(self._seed, "step", part.epoch, part.position, turn)
         output = self._task(step, part)
         tally.add(output.logged, output.weight)
-        loss: torch.Tensor = output.returned[step.loss].reshape(())
-        return loss * (part.size * self._group.size / batch.size)  # torch divides by the ranks
+        loss: torch.Tensor = output.returned[step.loss]
+        share = part.size * self._group.size / batch.size  # torch divides by the ranks
+        return loss if share == 1 else loss * share
 
 
 class _Replica(nn.Module):

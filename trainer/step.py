@@ -50,7 +50,7 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
         metrics |= {f"lr/{name}" + (f"/{i}" if i else ""): rate for i, rate in enumerate(rates)}
 
     job.scaler.update()
-    job.task.zero_grad()
+    job.task.clear_gradients()
     if job.ema:
         job.ema.update()
     job.epoch_means.add(sums)
@@ -85,12 +85,13 @@ def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> tuple[Sums, f
 def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBatch:
     """Compute and clip the gradients. Returns the metrics of all ranks, and the gradients' norm."""
     step, optimization = job.task.steps.train[name], job.optimizations[name]
-    job.task.zero_grad()
+    job.task.clear_gradients()
     tally = job.passes.backpropagate(
         step, list(job.optimizations).index(name), batch, job.scaler.scale
     )
     job.scaler.unscale_(optimization.optimizer)
-    norm, is_part = optimization.gradient_norm(job.group.rank)
+    max_norm = job.settings.train.clip_norm
+    norm, is_part = optimization.gradient_norm(job.group.rank, clips=max_norm is not None)
     # On a GPU, this is the one place in a step where the host waits for it.
     own, (own_norm, buffers_norm) = tally.sums_with(norm, job.buffers.norm())
     poisoned = None if math.isfinite(buffers_norm) else job.buffers.poisoned()
@@ -105,8 +106,8 @@ def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBat
     total = math.hypot(*(report[2] for report in reports)) if is_part else own_norm
     if not math.isfinite(total):
         return BadBatch(f"the gradient's norm is {total}", overflow=job.scaler.get_scale() > 1)
-    if (max_norm := job.settings.train.clip_norm) is not None:
-        optimization.clip(max_norm, torch.tensor(total) if is_part else norm)
+    if max_norm is not None:
+        optimization.clip(max_norm, torch.as_tensor(total if is_part else norm))
     return sums, total
 
 

@@ -37,6 +37,7 @@ class Task(nn.Module):
             if isinstance(built, nn.Module):
                 self.add_module(name.replace(".", "_"), built)
         self.steps = steps
+        self._weights: list[nn.Parameter] = []
         self._source, self._device = config.source, device
         self._autocast_type = _AUTOCAST_TYPES.get(config.settings.train.precision)
 
@@ -59,6 +60,12 @@ class Task(nn.Module):
                 "micro-batch has two samples or more"
             )
             raise self._source.error(("data", "drop_last"), cause) from None
+
+    def clear_gradients(self) -> None:
+        """As `zero_grad` does, with no walk over the modules. The weights must be in place."""
+        self._weights = self._weights or list(self.parameters())
+        for weight in self._weights:
+            weight.grad = None
 
     def _read(self, returned: Any, loss_key: str, samples: int) -> Output:
         values = dict(returned) if isinstance(returned, Mapping) else {loss_key: returned}

@@ -137,6 +137,10 @@ class IndexedFeed:
 
     def _load(self, purpose: str, requests: Iterable[_Request]) -> Iterator[MicroBatch]:
         fetcher = _Fetcher(self._dataset, self._loading, purpose)
-        loader = DataLoader(fetcher, sampler=requests, **self._loading.loader_options())
-        for loaded in start_workers(loader):
+        options = self._loading.loader_options()
+        if options["num_workers"] or options["pin_memory"]:
+            batches = start_workers(DataLoader(fetcher, sampler=requests, **options))
+        else:  # a loader would only add its own time
+            batches = map(fetcher.__getitem__, requests)
+        for loaded in batches:
             yield self._loading.on_device(*loaded)
