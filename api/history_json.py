@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from pydantic_core import to_json
 
-from traind.daemon.history import History, Selection
+from traind.daemon.history.history import History, Selection
 
 _PART_BYTES = 1 << 15
 

@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from traind.core.buckets.address import is_url
 from traind.core.errors import UsageError
 from traind.core.files import create_file, write_file
-from traind.core.object_store_address import is_url
 
 TOKEN_VARIABLE = "TRAIND_TOKEN"
 _DEFAULT_STORE = "store"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from traind.core.buckets.address import is_url, parse_address
 from traind.core.files import (
     PARTIAL_SUFFIX,
     Bytes,
@@ -16,7 +17,6 @@ from traind.core.files import (
     sync_folder,
     write_file,
 )
-from traind.core.object_store_address import is_url, parse_address
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def open_store(location: str) -> Store:
     """`location` is a folder, or a URL such as `s3://bucket/prefix`."""
     if not is_url(location):
         return FolderStore(Path(location))
-    from traind.core.object_store import ObjectStore  # a run on a folder never loads obstore
+    from traind.core.buckets.store import ObjectStore  # a run on a folder never loads obstore
 
     return ObjectStore(parse_address(location))
 

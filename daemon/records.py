@@ -16,7 +16,7 @@ from traind.core.rundir import RunDirectory, StoreLink
 from traind.core.store import Store, open_store
 from traind.daemon import events, journal
 from traind.daemon.events import Events
-from traind.daemon.history import History
+from traind.daemon.history.history import History
 from traind.daemon.journal import Decision, End, Journal, OvertakenError, Start, Takeover
 from traind.daemon.tensorboard import TensorBoard
 

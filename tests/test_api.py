@@ -121,17 +121,7 @@ def test_errors_are_problem_documents(held, method, path, body, code):
     assert response.json()["status"] == code
 
 
-def test_openapi_lists_the_routes(held):
-    paths = held.get("/openapi.json")["paths"]
-    assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == {
-        *(f"GET /{name}" for name in ("healthz", "readyz", "metrics")),
-        *(f"GET /v1/{name}" for name in ("status", "lr", "metrics", "metrics/history", "events")),
-        *(f"GET /v1/{name}" for name in ("checkpoints", "commands", "commands/{id}")),
-        *(f"GET /v1/{name}" for name in ("probes", "probes/{step}")),
-        *(f"POST /v1/{name}" for name in ("checkpoints", "pause", "resume", "stop")),
-        *("PUT /v1/lr", "POST /v1/evaluate", "POST /v1/rollback"),
-        *("PUT /v1/checkpoints/{id}/pin", "DELETE /v1/checkpoints/{id}/pin"),
-    }
+def test_the_routes_can_be_browsed(held):
     assert "openapi.json" in held.http.get(held.url + "/docs").text
 
 

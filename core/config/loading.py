@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from traind.core.buckets.address import SCHEMES, is_url, parse_address
 from traind.core.config import references
 from traind.core.config.describe import section_at, sections
 from traind.core.config.reader import (
@@ -21,7 +22,6 @@ from traind.core.config.reader import (
 )
 from traind.core.config.schema import Settings
 from traind.core.errors import UsageError, suggestion
-from traind.core.object_store_address import SCHEMES, is_url, parse_address
 
 _PATH_KEYS = (
     ("run_dir",),

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from traind.api.history_json import history_json
 from traind.api.views import MetricHistory
 from traind.core.store import FolderStore
-from traind.daemon import history_levels
-from traind.daemon.history import MOST_THINNED_POINTS, History
+from traind.daemon.history import levels
+from traind.daemon.history.history import MOST_THINNED_POINTS, History
 from traind.trainer.metric_names import MetricNames
 
 NOT_FINITE = (math.nan, math.inf, -math.inf)
@@ -190,13 +190,13 @@ def test_thinning_long_histories_across_rewinds_and_restarts(seed, share_not_fin
 def test_a_chart_looks_at_few_points(tmp_path, monkeypatch, flush):
     history = History(FolderStore(tmp_path), "run", None)
     whole = fill(history, range(1, 200_101), math.sin, flush)
-    looked_at, thin = [], history_levels.thin
+    looked_at, thin = [], levels.thin
 
     def counting(points, *rest):
         looked_at.append(len(points))
         return thin(points, *rest)
 
-    monkeypatch.setattr(history_levels, "thin", counting)
+    monkeypatch.setattr(levels, "thin", counting)
     for since in (-1, 77_777, 195_000):
         assert_thinned(read(history, since=since, limit=200), whole[max(since, 0) :], 200)
     assert max(looked_at) < 12 * 200

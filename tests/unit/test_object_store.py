@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.buckets import BACKEND_IS_DOWN, DROP, KEY_ID, SECRET, s3_error
+from traind.core.buckets.address import parse_address
+from traind.core.buckets.clients import QUICK, make_client
+from traind.core.buckets.errors import StoreError
+from traind.core.buckets.process import open_store_apart
+from traind.core.buckets.store import part_size
 from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
-from traind.core.object_store import part_size
-from traind.core.object_store_address import parse_address
-from traind.core.object_store_clients import QUICK, make_client
-from traind.core.object_store_errors import StoreError
-from traind.core.object_store_process import open_store_apart
 from traind.core.store import open_store
 from traind.trainer.pretrained.sources import fetch
 

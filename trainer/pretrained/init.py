@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from traind.core.buckets.process import open_store_apart
 from traind.core.catalog import Catalog, read_manifest
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError, UsageError
-from traind.core.object_store_process import open_store_apart
 from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
 from traind.trainer.accepted_changes import rebuild_schedule

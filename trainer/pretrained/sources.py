@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from traind.core.buckets.address import parse_address
+from traind.core.buckets.process import open_store_apart
 from traind.core.errors import UsageError, suggestion
 from traind.core.extras import optional_import
-from traind.core.object_store_address import parse_address
-from traind.core.object_store_process import open_store_apart
 
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 _BLOCK_BYTES = 64 << 20

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 import torch
 
+from traind.core.buckets.address import is_url
+from traind.core.buckets.process import open_store_apart
 from traind.core.catalog import read_manifest
 from traind.core.manifest import Manifest, Origin, Piece, read_piece, verify
 from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
-from traind.core.object_store_address import is_url
-from traind.core.object_store_process import open_store_apart
 from traind.core.progress import Progress
 from traind.core.store import FolderStore, Store
 from traind.trainer.group import Group

@@ -1,0 +1,1 @@
+"""Object storage: S3 and compatibles, GCS and Azure."""

@@ -1,0 +1,78 @@
+"""Builds obstore's clients. They find credentials in the environment or the machine's identity."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from obstore.exceptions import BaseError
+from obstore.store import AzureStore, GCSStore, S3Store
+
+from traind.core.buckets.address import Address, oss_keys, s3_service
+from traind.core.buckets.errors import scrub
+from traind.core.errors import UsageError
+
+Client = S3Store | GCSStore | AzureStore
+
+
+@dataclass(frozen=True)
+class Patience:
+    """In seconds. A dead store fails a call within the sum of the last three."""
+
+    request: float
+    retries: int
+    silence: float
+    retry_window: float
+    longest_backoff: float
+
+
+QUICK = Patience(request=120, retries=6, silence=5, retry_window=6, longest_backoff=1)
+# The client counts the time in which it sends as silence, and a part can take long to send.
+BULK = Patience(request=120, retries=15, silence=120, retry_window=20, longest_backoff=3)
+
+
+def make_client(address: Address, patience: Patience) -> Client:
+    kind: type[Client]
+    if address.scheme == "gs":
+        kind, config = GCSStore, {"base_url": address.options.get("endpoint")}
+    elif address.scheme == "az":
+        kind = AzureStore
+        config = {
+            "endpoint": address.options.get("endpoint"),
+            "account_name": address.options.get("account"),
+        }
+    else:
+        kind, config = S3Store, _s3_config(address)
+    http: dict[str, Any] = {
+        "timeout": timedelta(seconds=patience.request),
+        "read_timeout": timedelta(seconds=patience.silence),
+    }
+    if (config.get("endpoint") or config.get("base_url") or "").startswith("http://"):
+        http["allow_http"] = True
+    retries = {
+        "max_retries": patience.retries,
+        "retry_timeout": timedelta(seconds=patience.retry_window),
+        "backoff": {"max_backoff": timedelta(seconds=patience.longest_backoff)},
+    }
+    arguments: dict[str, Any] = {name: value for name, value in config.items() if value}
+    arguments |= {"client_options": http, "retry_config": retries}
+    if address.scheme == "oss":
+        # As settings, the keys would be mixed with a session token that is meant for AWS.
+        keys = dict(zip(("access_key_id", "secret_access_key", "token"), oss_keys(), strict=True))
+        arguments["credential_provider"] = lambda: {**keys, "expires_at": None}
+    try:
+        return kind(address.bucket, **arguments)
+    except (BaseError, ValueError, OSError) as error:
+        # The text up to a quotation, since a parser may quote the key that it could not read.
+        cause = str(error).partition("\n")[0].partition('"')[0].partition("`")[0]
+        raise UsageError(f"cannot set up a client for {address}: {scrub(cause)}") from None
+
+
+def _s3_config(address: Address) -> dict[str, str | None]:
+    service = s3_service(address)
+    endpoint = service.endpoint
+    config = {"region": service.region, "disable_bulk_delete": "true"}  # not all stores have it
+    if endpoint and service.bucket_in_host:
+        endpoint = endpoint.replace("://", f"://{address.bucket}.")
+        config["virtual_hosted_style_request"] = "true"
+    # The second wins over the first, and the environment may set it.
+    return config | {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}

@@ -1,0 +1,87 @@
+"""Aborts the multipart uploads that a killed or cut-off writer left in an S3 bucket.
+
+Their parts are billed and show in no listing. obstore cannot find them, so this uses botocore.
+"""
+
+import contextlib
+import logging
+from typing import Any
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTTPClientError
+
+from traind.core.buckets.address import Address, oss_keys, s3_service
+from traind.core.buckets.clients import QUICK
+from traind.core.buckets.errors import StoreError, scrub
+
+log = logging.getLogger("traind")
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class Uploads:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._client: Any = None
+        self._has_warned = False
+
+    def abort_below(self, folder: str) -> None:
+        """An outage is an error, so that the caller tries again. A refusal only costs money."""
+        try:
+            self._abort(f"{self._address.path_of(folder)}/".lstrip("/"))
+        except (ConnectionError, HTTPClientError) as error:
+            raise StoreError(self._describe(error)) from None
+        except ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] in _PASSING_STATUSES:
+                raise StoreError(self._describe(error)) from None
+            self._warn(error)
+        except BotoCoreError as error:
+            self._warn(error)
+
+    def _abort(self, prefix: str) -> None:
+        self._client = client = self._client or self._connect()
+        bucket = self._address.bucket
+        pages = client.get_paginator("list_multipart_uploads").paginate(
+            Bucket=bucket, Prefix=prefix
+        )
+        for upload in [upload for page in pages for upload in page.get("Uploads", [])]:
+            if upload["Key"].startswith(prefix):  # a server that ignores it must not harm others
+                with contextlib.suppress(client.exceptions.NoSuchUpload):
+                    client.abort_multipart_upload(
+                        Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
+
+    def _connect(self) -> Any:
+        service = s3_service(self._address)
+        identifier, secret, token = oss_keys() if self._address.scheme == "oss" else (None,) * 3
+        config = Config(
+            connect_timeout=QUICK.silence,
+            read_timeout=QUICK.silence,
+            retries={"mode": "standard", "total_max_attempts": 2},
+            s3={"addressing_style": "virtual" if service.bucket_in_host else "path"},
+        )
+        return botocore.session.Session().create_client(
+            "s3",
+            region_name=service.region or "us-east-1",
+            endpoint_url=service.endpoint,
+            aws_access_key_id=identifier,
+            aws_secret_access_key=secret,
+            aws_session_token=token,
+            config=config,
+        )
+
+    def _describe(self, error: Exception) -> str:
+        # botocore's own texts may quote a credential helper's output.
+        cause = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
+        where = self._address.url_of("")
+        return scrub(f"cannot abort unfinished uploads in {where}: {cause or type(error).__name__}")
+
+    def _warn(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%s. Allow s3:ListBucketMultipartUploads and s3:AbortMultipartUpload, or give the "
+                "bucket a lifecycle rule that aborts incomplete multipart uploads",
+                self._describe(error),
+            )

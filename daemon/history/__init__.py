@@ -1,0 +1,1 @@
+"""Metric history: stored in segments, indexed in SQLite, and thinned for charts."""

@@ -1,0 +1,63 @@
+"""The unit in which metric history is stored."""
+
+import bisect
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+from pydantic import BaseModel
+
+from traind.core.store import Store
+from traind.daemon.history.thinning import POINT, Points
+
+_FOLDER = "history"
+_KEY = re.compile(rf"{_FOLDER}/(\d+)\.json")
+
+
+@dataclass
+class Series:
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+
+    def between(self, after: float, through: float) -> "Series":
+        part = slice(
+            bisect.bisect_right(self.steps, after), bisect.bisect_right(self.steps, through)
+        )
+        return Series(self.steps[part], self.values[part])
+
+    def add(self, step: int, value: float) -> None:
+        if self.steps and self.steps[-1] == step:
+            self.values[-1] = value
+        else:
+            self.steps.append(step)
+            self.values.append(value)
+
+    def points(self) -> Points:
+        points = np.empty(len(self.steps), POINT)
+        points["step"], points["value"] = self.steps, self.values
+        points["value"][np.isnan(points["value"])] = np.nan  # as in JSON, which has only one
+        return points
+
+
+class Segment(BaseModel):
+    """Drops all points after step `keep_through`, which were replayed, then adds its own."""
+
+    keep_through: int
+    series: dict[str, Series] = {}
+
+    def digest(self) -> str:
+        """The same before it is written and after it is read."""
+        digest = xxhash.xxh3_64(repr((self.keep_through, list(self.series))).encode())
+        for series in self.series.values():
+            digest.update(series.points().tobytes())
+        return digest.hexdigest()
+
+
+def segment_key(number: int) -> str:
+    return f"{_FOLDER}/{number:010d}.json"
+
+
+def last_segment(store: Store) -> int:
+    matches = map(_KEY.fullmatch, store.list(_FOLDER))
+    return max((int(match[1]) for match in matches if match), default=0)
