@@ -1,6 +1,5 @@
 """Talks to a run, given its URL or its directory. A directory can be read with no daemon."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -14,7 +13,7 @@ import httpx
 from traind.api.views import Views
 from traind.core.errors import TraindError, UnreachableError, UsageError
 from traind.core.rundir import TOKEN_VARIABLE, RunDirectory
-from traind.daemon.records import read_records
+from traind.daemon.records import read_records, run_apart
 from traind.daemon.status import stored_status
 
 Json = dict[str, Any]
@@ -161,7 +160,7 @@ class StoredRun:
         return metrics
 
     def history(self, name: str, since_step: int = -1, max_points: int | None = None) -> Json:
-        return asyncio.run(self._views.history(name, since_step, max_points)).model_dump()
+        return run_apart(self._views.history(name, since_step, max_points)).model_dump()
 
     def checkpoints(self) -> Json:
         return self._views.checkpoints().model_dump()

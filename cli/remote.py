@@ -1,15 +1,18 @@
 """The commands that ask a run something, or tell it something."""
 
 import csv
+import itertools
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from traind.api.connection import Json, Reader, open_reader
+from traind.api.connection import Json, Reader, StoredRun, find_daemon, open_reader
 from traind.cli import text
 from traind.core.errors import UnreachableError, UsageError, suggestion
+from traind.core.rundir import RunDirectory
 from traind.daemon.journal import Command
 
 _WATCH_SECONDS = 1.0
@@ -28,22 +31,31 @@ _DONE = {
 
 
 def show_status(target: str, as_json: bool, watch: bool) -> None:
-    """A watch lasts through restarts of the daemon, until the run is over."""
-    has_answered = False
-    while True:
-        status: Json = {}
-        try:
-            status, has_answered = open_reader(target).status(), True
-            shown = json.dumps(status) if as_json else _describe_status(status)
-        except UnreachableError as error:
-            if not has_answered:
-                raise
-            shown = json.dumps({"error": str(error)}) if as_json else str(error)
+    reader = open_reader(target)
+    first = reader.status()
+    if isinstance(reader, StoredRun) and (node := RunDirectory(Path(target)).node_elsewhere()):
+        print(
+            f"warning: this is from the store; a daemon may be running on {node}", file=sys.stderr
+        )
+    for status in itertools.chain([first], _later_statuses(target)):
+        shown = json.dumps(status) if as_json else _describe_status(status)
         if watch and not as_json:
             shown = _CLEAR_SCREEN + shown if sys.stdout.isatty() else shown + "\n"
         print(shown, flush=True)
-        if not watch or status.get("state") in ("finished", "failed", "stopped"):
+        if not watch or status["state"] in ("finished", "failed", "stopped"):
             return
+
+
+def _later_statuses(target: str) -> Iterator[Json]:
+    """Through restarts of the daemon. Its stream has the last one, which polling would miss."""
+    while True:
+        try:
+            if daemon := find_daemon(target):
+                yield from (data for kind, _, data in daemon.events(None, "status") if kind)
+            else:
+                yield StoredRun(Path(target)).status()
+        except UnreachableError as error:
+            print(error, file=sys.stderr)
         time.sleep(_WATCH_SECONDS)
 
 

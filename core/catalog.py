@@ -77,6 +77,9 @@ class Catalog:
         self.set_aside: set[str] = set()
         """Those of the damaged that the store has a note about."""
 
+        self.unswept: dict[str, int] = {}
+        """The steps of those that are forgotten, and that the next daemon would still find."""
+
         names: dict[str, set[str]] = {}
         self._indexed = self._read_index()
         for key in store.list(_FOLDER):
@@ -111,6 +114,7 @@ class Catalog:
 
     def forget(self, identifiers: Collection[str]) -> None:
         """Stop offering these checkpoints. The next `sweep` deletes them."""
+        self.unswept |= {c.id: c.progress.step for c in self.checkpoints if c.id in identifiers}
         self.checkpoints = [entry for entry in self.checkpoints if entry.id not in identifiers]
 
     def abandon(self, identifiers: Collection[str]) -> None:
@@ -156,6 +160,7 @@ class Catalog:
             keys = [match[0] for match in unneeded if (match[2] == _MANIFEST) == is_manifest]
             with ThreadPoolExecutor(_DELETERS) as deleters:
                 list(deleters.map(self._store.delete, keys))
+        self.unswept = {}
 
     def _add(self, manifest: Manifest) -> Checkpoint:
         entry = Checkpoint(

@@ -258,6 +258,7 @@ class Write:
     slot: int
     offers: dict[str, list[tuple[Piece, StoredFile]]] = field(default_factory=dict)
     """By tensor name: what is stored already, and need not be again if it is the same."""
+    is_final: bool = False
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,13 @@ class RunDirectory:
         """The leader's, and this node's: the leader may listen on its own loopback only."""
         return [address for address in map(_read_address, self._address_files) if address]
 
+    def node_elsewhere(self) -> str | None:
+        """The other machine whose daemon has published its address here, and may be running."""
+        address = self.address()
+        files = self.path.glob("nodes/*/api.json") if address else []
+        names = [file.parent.name for file in files if _read_address(file) == address]
+        return names[0] if names and self.node.name not in names else None
+
     def publish(self, address: Address, leads: bool) -> None:
         self._published = address
         for file in self._address_files[0 if leads else 1 :]:

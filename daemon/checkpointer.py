@@ -74,7 +74,7 @@ class Checkpointer:
     async def _save(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
         try:
             async with self._turn:
-                checkpoint = await self._existing(staged) or await self._persist(
+                checkpoint = await self._existing(staged, scale) or await self._persist(
                     staged, reason, scale
                 )
         except SaveError as error:
@@ -94,12 +94,13 @@ class Checkpointer:
         self._run.clear_failure("checkpoint")
         return checkpoint
 
-    async def _existing(self, staged: Staged) -> Checkpoint | None:
+    async def _existing(self, staged: Staged, scale: float) -> Checkpoint | None:
         """The newest checkpoint, if it has this very state, as it does when a run is paused."""
         newest, store = self._records.catalog.newest, self._records.store
         if (
             newest is None
             or newest.progress.mark != staged.progress.mark
+            or newest.lr_scale != scale
             or newest.origin.facts != staged.origin.facts
             or config_changes(newest.origin.config, staged.origin.config)
         ):
@@ -145,7 +146,9 @@ class Checkpointer:
         identifier = checkpoint_id(records.generation, self._serial)
         offers = await records.in_thread(lambda: self._reuse.offers(self._kept(staged.progress)))
         shards = []
-        for written in await ask_all(self._run.roster.crew, Write(identifier, staged.slot, offers)):
+        for written in await ask_all(
+            self._run.roster.crew, Write(identifier, staged.slot, offers, reason == "final")
+        ):
             if isinstance(written, WriteFailed):
                 raise (PoisonedError if written.poisoned else SaveError)(written.cause)
             assert isinstance(written, Written)

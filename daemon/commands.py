@@ -222,4 +222,5 @@ class Commands:
         try:
             await self._run.records.flush()
         except OSError as error:
-            raise TraindError(f"the command could not be recorded in the store: {error}") from None
+            cause = "it holds for now, and would not after a restart: cannot write to the store"
+            raise TraindError(f"{cause}: {error}") from None

@@ -5,10 +5,10 @@ import secrets
 from pathlib import Path
 
 from traind.core.catalog import Checkpoint, commit_order, read_manifest
-from traind.core.errors import ConflictError, DamageError, NotFoundError, TraindError
+from traind.core.errors import ConflictError, DamageError, NotFoundError, TraindError, UsageError
 from traind.core.manifest import verify
 from traind.daemon.journal import Command, CommandKind, End, Finished, Pin, Return, now
-from traind.daemon.records import Records, read_records
+from traind.daemon.records import Records, read_records, run_apart
 
 
 def find_checkpoint(records: Records, identifier: str) -> Checkpoint:
@@ -21,7 +21,7 @@ def find_checkpoint(records: Records, identifier: str) -> Checkpoint:
 
 def abandoned_by(records: Records, target: Checkpoint) -> list[str]:
     catalog = records.catalog
-    known = [*(each.id for each in catalog.checkpoints), *catalog.damaged]
+    known = [*(each.id for each in catalog.checkpoints), *catalog.damaged, *catalog.unswept]
     later = [other for other in known if commit_order(other) > commit_order(target.id)]
     if pinned := [other for other in later if other in records.journal.pins]:
         raise ConflictError(f"a rollback would delete {', '.join(pinned)}; unpin it first")
@@ -39,6 +39,7 @@ async def check_intact(records: Records, target: Checkpoint) -> None:
 
 async def go_back(records: Records, target: Checkpoint) -> None:
     """No checkpoint may be in the middle of being written."""
+    find_checkpoint(records, target.id)  # a divergence may have given it up meanwhile
     step, abandoned = target.progress.step, abandoned_by(records, target)
     records.record(
         Return(checkpoint=target.id, step=step, lr_scale=target.lr_scale, abandoned=abandoned)
@@ -76,5 +77,11 @@ def curate_stored(path: Path, kind: CommandKind, identifier: str) -> Command:
         await records.flush()
         return command
 
-    with read_records(path).directory.locked():
-        return asyncio.run(work(read_records(path)))
+    directory = read_records(path).directory
+    if node := directory.node_elsewhere():
+        raise UsageError(
+            f"a daemon on {node} may be running {path}, and does not answer here. Run this command "
+            f"there, or if that daemon is gone, delete {path / 'api.json'}"
+        )
+    with directory.locked():
+        return run_apart(work(read_records(path)))

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from traind.core import documents
 from traind.core.catalog import Catalog, commit_order
@@ -154,6 +154,12 @@ class Records:
                 del self.unwritten_probes[place]
         if self.tensorboard:
             self.tensorboard.flush()
+
+
+def run_apart(work: Coroutine[Any, Any, T]) -> T:
+    """With no daemon. In a thread of its own, since the caller's may have a loop, as Jupyter's."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
 
 
 def read_records(path: Path) -> Records:

@@ -189,6 +189,7 @@ class Supervisor:
                 raise self._failure("divergence", TraindError(cause))
 
         abandoned = [entry.id for entry in checkpoints if entry.progress.step > detour.step]
+        abandoned += [id for id, step in records.catalog.unswept.items() if step > detour.step]
         abandoned += [] if bases else list(records.catalog.damaged)
         records.record(Rollback(failed_step=failed.step, detour=detour, abandoned=abandoned))
         await records.in_thread(lambda: records.catalog.abandon(abandoned))

@@ -17,15 +17,15 @@ async def call_webhook(url: str, outcome: str, node: str, status: dict[str, Any]
     error = status.get("last_error") if outcome == "failed" else None
     text = f"traind run {status.get('run_id')} on {node}: {outcome} at step {status.get('step')}"
     body = {"event": outcome, "node": node, "text": text, "error": error, "status": status}
-    async with httpx.AsyncClient() as client:
-        for delay in _DELAYS:
-            await asyncio.sleep(delay)
-            try:
+    for delay in _DELAYS:
+        await asyncio.sleep(delay)
+        try:
+            async with httpx.AsyncClient() as client:
                 response = await asyncio.wait_for(client.post(url, json=body), _TRY_SECONDS)
-            except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as failure:
-                cause = type(failure).__name__
-                continue
-            if response.is_success:
-                return
-            cause = f"it answered {response.status_code}"
+        except Exception as failure:  # even an odd proxy variable must not change the exit code
+            cause = type(failure).__name__
+            continue
+        if response.is_success:
+            return
+        cause = f"it answered {response.status_code}"
     log.warning("api.webhook was not told that the run is %s: %s", outcome, cause)

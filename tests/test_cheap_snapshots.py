@@ -90,3 +90,14 @@ def test_frozen_weights_are_kept_twice_and_not_written_again(make_project, unint
     assert "resumed at step 5" in project.run()
     assert_same_run(project, uninterrupted(changes))
     assert all(project.store / file_of(m, "still") != damaged for m in manifests(project).values())
+
+
+def test_a_final_checkpoint_inherits_no_rotten_file(make_project):
+    changes = {**RESTLESS, **EVERY_STEP, "model.size": 512, "ema": None, "train.max_steps": 3}
+    project = make_project(changes)
+    project.plant("update-2", "hold")
+    project.start().preempt_at("update-2")
+    rotten = project.store / manifests(project)[1].tensors["model/still"].pieces[0].file
+    rotten.write_bytes(bytes(rotten.stat().st_size))
+    assert "is written again" in project.run("checkpoint.every_steps=null")
+    assert project.weights()["still"].all()

@@ -237,6 +237,14 @@ def test_buttons_steer_the_run(page, daemon):
     expect(page.locator("#ranks")).to_contain_text("no ranks")
     command(page, "Resume")
     expect(page.locator("#state")).to_have_text("Running")
+    daemon.wait_for_step(paused_at + 1)
+    plot = chart(page, "loss").locator("[aria-label^=Steps]")
+    daemon.wait_for(
+        lambda: int(plot.get_attribute("aria-label").split()[3].replace(",", "")) > paused_at
+    )
+    told = daemon.http.get(f"{daemon.url}/v1/events?follow=false", headers={"Last-Event-ID": "0"})
+    marked = int(re.search(r"(\d+) command", plot.get_attribute("aria-label"))[1])
+    assert marked == told.text.count("event: command") - 2  # that evaluation and pause are given up
 
 
 def test_it_fits_a_phone_in_light_and_dark(page, daemon):

@@ -1,5 +1,7 @@
 """Commands that change a run: each holds at its step, also after a crash."""
 
+import socket
+
 import pytest
 import torch
 
@@ -96,6 +98,8 @@ def test_a_rollback_gives_up_the_future_for_good_and_a_pin_keeps_its_target(make
     daemon.post("evaluate", 409)
     assert project.cli("lr", project.run_dir, "--scale=0.25") == "learning rate scaled at step 2\n"
     daemon.kill()
+    (project.run_dir / "nodes" / socket.gethostname()).rename(project.run_dir / "nodes" / "far")
+    assert "on far may be running" in project.cli("unpin", project.run_dir, target, expect=2)
 
     assert [checkpoint.id for checkpoint in client.checkpoints()] == [target]
     daemon = project.start()

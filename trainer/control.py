@@ -126,8 +126,11 @@ class Control:
         )
 
     def evaluated(self) -> None:
+        """A pause that an order to evaluate has lifted holds again."""
         while self._evaluation_orders:
-            self._obeyed(self._evaluation_orders.pop(0))
+            while self._evaluation_orders:
+                self._obeyed(self._evaluation_orders.pop(0))
+            self.boundary()
 
     def _obeyed(self, order: Order) -> None:
         self.report(Obeyed(order, place_of(self._job.progress)))

@@ -40,6 +40,7 @@ def train(job: Job, control: Control) -> None:
         fail_untrained(job, control)
     if progress.evaluated_step != progress.step:
         _evaluate(job, control, "val")
+    control.evaluated()
     _evaluate(job, control, "test")
     job.hooks.call("after_run", job.task.model, metrics=progress.metrics)
     control.advanced({})

@@ -64,7 +64,8 @@ class _Replica(nn.Module):
         self.anchor = nn.Parameter(torch.zeros((), device=device))
 
     def forward(self, compute: Callable[[], torch.Tensor] | None) -> torch.Tensor:
-        return self.anchor * 0 if compute is None else compute()
+        # Always in use: for an unused weight, DDP makes the host wait for the GPU.
+        return self.anchor * 0 if compute is None else compute() + self.anchor * 0
 
 
 class ReplicatedPasses(Passes):

@@ -77,8 +77,9 @@ def _train(
     try:
         train(job, control)
     except Exit:
-        job.copier.finish()
         job.data.train.close()
+    finally:
+        job.copier.finish()  # also after an error: the last snapshot is from before it
 
 
 def _leave_rank(channel: Channel) -> None:

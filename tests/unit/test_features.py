@@ -48,7 +48,7 @@ class Alone:
     def boundary(self, *_):
         pass
 
-    leave = schedule_checkpoint = boundary
+    leave = evaluated = schedule_checkpoint = boundary
 
 
 def run(job):

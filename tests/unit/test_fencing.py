@@ -9,6 +9,7 @@ from traind.core.manifest import Manifest, Origin
 from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
 from traind.core.store import FolderStore
+from traind.daemon.curation import go_back
 from traind.daemon.journal import FencedError, OvertakenError
 from traind.daemon.records import Records
 
@@ -82,3 +83,12 @@ def test_history_that_arrives_late_replaces_nothing(open_records):
     with pytest.raises(FencedError):
         old.history.flush(old.journal.check_fence)
     assert asyncio.run(open_records().history.series("loss")).values == [1.0]
+
+
+def test_a_rollback_also_gives_up_what_was_pruned_and_not_yet_deleted(open_records):
+    records = flush(open_records())
+    target, pruned, _ = (commit(records, serial) for serial in (1, 2, 3))
+    records.catalog.forget([pruned])
+    asyncio.run(go_back(records, records.catalog.checkpoints[0]))
+    flush(records)
+    assert ids(open_records()) == [target]

@@ -55,7 +55,7 @@ def round_trip(request, tmp_path):
         if request.param == "memory":
             return SavedSnapshot([Buffer(descriptor)], ORIGIN, Group()).load(0)["thing"]
         store = FolderStore(tmp_path / "store")
-        shards = write_snapshot(store, Write("1-1", 0), [Buffer(descriptor)], Changes()).shards
+        shards = write_snapshot(store, Write("1-1", 0), [Buffer(descriptor)], Changes(store)).shards
         head = {"id": "1-1", "run_id": "r", "generation": 1, "parent": None, "created": ""}
         head |= {"reason": "final", "progress": Progress(), "origin": ORIGIN, "goodput": {}}
         Catalog(store).commit(Manifest(**head, **merge_shards(shards)))

@@ -82,20 +82,21 @@ class Copier:
     def _queue_on_device(
         self, now: Sequence[Copy], later: Sequence[Copy]
     ) -> tuple[list[Copy], list[Copy]]:
-        """Returns those that are on the CPU. The buffer is pinned, so nothing here blocks."""
-        main = torch.cuda.current_stream()
+        """Returns those that are elsewhere. The buffer is pinned, so nothing here blocks."""
+        main, device = torch.cuda.current_stream(), self._stream.device
         for target, source in now:
-            if source.is_cuda:
+            if source.device == device:
                 target.copy_(source, non_blocking=True)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
             for target, source in later:
-                if source.is_cuda:
+                if source.device == device:
                     target.copy_(source, non_blocking=True)
                     source.record_stream(self._stream)
             self._copied_on_device = torch.cuda.Event(blocking=True)
             self._copied_on_device.record()
-        return [c for c in now if not c[1].is_cuda], [c for c in later if not c[1].is_cuda]
+        now, later = ([c for c in copies if c[1].device != device] for copies in (now, later))
+        return now, later
 
 
 class _Work:
@@ -110,7 +111,8 @@ class _Work:
         for target, source in copies:
             size = source.nbytes
             self.bytes += size
-            if not source.is_contiguous() or source.is_conj() or source.is_neg():
+            is_plain = source.is_contiguous() and not (source.is_conj() or source.is_neg())
+            if not (source.is_cpu and is_plain):
                 self._parts.append((target, source))
                 continue
             to, start = target.data_ptr(), source.data_ptr()

@@ -25,7 +25,7 @@ def serve_writes(start: StartWriter, descriptors: list[int]) -> None:
     torch.set_num_threads(1)
     channel, store = Channel(descriptors[0]), open_store(start.store)
     buffers = [Buffer(descriptor) for descriptor in descriptors[1:]]
-    changes = Changes()
+    changes = Changes(store)
     while isinstance(order := channel.receive(), Write):
         channel.send(write_snapshot(store, order, buffers[order.slot :: SLOTS], changes))
 
@@ -38,7 +38,7 @@ def write_snapshot(
         with ThreadPoolExecutor(1) as checker:
             for buffer in buffers:
                 index = buffer.read_index()
-                reused = changes.unchanged(buffer, index, order.offers)
+                reused = changes.unchanged(buffer, index, order)
                 checking = checker.submit(_first_not_finite, buffer, index, reused)
                 shard = write_shard(store, f"{folder}/rank-{index.rank}", buffer, index, reused)
                 if name := checking.result():

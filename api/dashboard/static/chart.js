@@ -3,7 +3,7 @@
 import { isUnreachable, oneAtATime } from "./api.js";
 import { element, setText, show } from "./dom.js";
 import { count, counted, isNotFinite, number } from "./format.js";
-import { colour, MARKED_KINDS, paintEvents, paintNotFinite } from "./marks.js";
+import { colour, MARKED_KINDS, paintEvents, paintNotFinite, unabandoned } from "./marks.js";
 import { Series } from "./series.js";
 
 const HEIGHT = 180;
@@ -65,7 +65,7 @@ export class Chart {
       ...this.#series.map(({ steps }) => steps.at(-1) ?? 0),
     );
     this.#range = [first, last];
-    this.#marks = events.filter(
+    this.#marks = unabandoned(events).filter(
       ({ kind, step }) =>
         MARKED_KINDS.includes(kind) && step != null && first <= step && step <= last,
     );

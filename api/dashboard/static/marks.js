@@ -5,6 +5,18 @@ export const MARKED_KINDS = ["checkpoint", "restart", "command", "failure"];
 /** Reads a colour of the current theme. */
 export const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
+/** Without the events of steps that a later rollback gave up. The oldest must come first. */
+export function unabandoned(events) {
+  let limit = Infinity;
+  const kept = [];
+  for (const event of [...events].reverse()) {
+    if (event.step <= limit) kept.push(event);
+    const isDone = event.kind === "command" && event.level === "info";
+    if (isDone && event.message.startsWith("rollback ")) limit = Math.min(limit, event.step);
+  }
+  return kept.reverse();
+}
+
 export function paintEvents(plot, events) {
   const { top, height } = plot.bbox;
   const unit = devicePixelRatio;
