@@ -25,6 +25,10 @@ class DamageError(TraindError):
     """Stored bytes are missing, or are not the ones that were written."""
 
 
+class StoreError(TraindError):
+    """The store cannot be read now, which says nothing about what is in it."""
+
+
 class ConflictError(TraindError):
     """A command makes no sense in the run's state."""
 

@@ -227,7 +227,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Failed:
-    kind: Literal["usage", "damage", "crash", "peer"]
+    kind: Literal["usage", "damage", "storage", "crash", "peer"]
     """`peer` is a failed collective, which is usually the echo of another rank's death."""
     message: str
     traceback: str | None = None

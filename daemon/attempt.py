@@ -33,7 +33,7 @@ class Left:
 
 @dataclass(frozen=True)
 class Broke:
-    kind: Literal["usage", "damage", "crash", "hang"]
+    kind: Literal["usage", "damage", "storage", "crash", "hang"]
     message: str
     rank: int | None = None
     traceback: str | None = None
@@ -179,7 +179,7 @@ class Attempt:
                 )
             case m.Failed("crash", cause, trace):
                 self._end(Broke("crash", f"rank {rank} failed: {cause}", rank, trace))
-            case m.Failed("usage" | "damage" as kind, cause):
+            case m.Failed("usage" | "damage" | "storage" as kind, cause):
                 self._end(Broke(kind, cause, rank))
             case m.RankExited(dead, code, stack) if self._end_at or self._ending is None:
                 cause = f"rank {dead} {process.describe_exit(code)}"
@@ -196,6 +196,8 @@ class Attempt:
     def _on_ready(self, progress: Progress, notes: tuple[str, ...]) -> None:
         run, resume = self._run, self._plan.resume
         self.was_ready = True
+        for member in self._crew:
+            member.has_trained = True
         self._watchdog.heard("step")
         run.progress = progress
         run.phase = "paused" if self._plan.paused else "running"

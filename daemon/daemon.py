@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from traind.core.config.loading import Config
-from traind.core.errors import EXIT_PREEMPTED, TraindError
+from traind.core.errors import EXIT_PREEMPTED, StoreError, TraindError
 from traind.core.rundir import Address, RunDirectory, StoreLink
 from traind.core.store import open_store
 from traind.daemon.cluster.election import Election, Ended, Follow, Lead
 from traind.daemon.cluster.follower import Follower
 from traind.daemon.cluster.gate import Gate
-from traind.daemon.cluster.peer import Answerer, Peer
+from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Peer
 from traind.daemon.cluster.place import Place
 from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
 from traind.daemon.commands import Commands
@@ -25,7 +25,7 @@ from traind.daemon.journal import FencedError
 from traind.daemon.leader import Leader
 from traind.daemon.log_tap import tapping_log
 from traind.daemon.node import Node
-from traind.daemon.records import open_records
+from traind.daemon.records import Records, open_records
 from traind.daemon.run import Run
 from traind.daemon.status import live_status
 from traind.daemon.supervisor import Supervisor
@@ -122,8 +122,8 @@ class Daemon:
 
     async def _lead(self, lead: Lead | None, on_lead: OnLead) -> int | None:
         """Returns `None` if another daemon has had a say since, and this one must start anew."""
-        # In a thread, since the store may be slow; the API answers meanwhile.
-        records = await asyncio.to_thread(open_records, self.directory, self._store)
+        if (records := await self._read_store(lead)) is None:
+            return None
         if lead:
             log.info("node %s leads", self._place.name)
             records.journal.outer_fence = lead.lease.check
@@ -151,6 +151,24 @@ class Daemon:
             await self._node.stand_down()
             await asyncio.to_thread(records.history.close)
         return None if starts_anew else code
+
+    async def _read_store(self, lead: Lead | None) -> Records | None:
+        """It may take long. The API answers meanwhile, and the other nodes must not give up."""
+        reading = asyncio.ensure_future(
+            asyncio.to_thread(open_records, self.directory, self._store)
+        )
+        if lead is None:
+            return await reading
+        beat = self.config.settings.cluster.node_timeout_seconds / BEATS_IN_A_TIMEOUT
+        while not (await asyncio.wait([reading], timeout=beat))[0]:
+            with contextlib.suppress(OSError, FencedError):  # the journal will find the fence too
+                await asyncio.to_thread(lead.lease.renew, has_quorum=True)
+        try:
+            return reading.result()
+        except StoreError as error:
+            log.warning("%s", error)
+            lead.listener.close()
+            return None
 
     async def _follow(self, follow: Follow) -> int | None:
         log.info("node %s follows %s", self._place.name, follow.leader)

@@ -56,13 +56,19 @@ class Leader:
             return FromMemory(snapshot.slot, snapshot.origin)
         return FromCheckpoint(checkpoint.id) if checkpoint else None
 
-    def wanted_crew(self) -> list[Member] | None:
+    @property
+    def needed_ranks(self) -> int | None:
         """A stream's position is that of each rank, so such a run keeps its number of ranks."""
         roster, saved = self._run.roster, self.slots.newest or self._run.records.catalog.newest
-        ranks = saved.origin.facts.get(STREAM_READERS, [None])[0] if saved else None
-        can_be_had = ranks and roster.fewest <= ranks / roster.own.ranks <= roster.most
-        is_bound = can_be_had and not self._run.accept_changes
-        return roster.choose(time.monotonic(), ranks if is_bound else None)
+        ranks: int | None = saved.origin.facts.get(STREAM_READERS, [None])[0] if saved else None
+        if ranks is None or self._run.accept_changes:
+            return None
+        # If the config rules that number out, the ranks refuse the change and say so.
+        can_be_had = roster.fewest <= ranks / roster.own.ranks <= roster.most
+        return ranks if can_be_had or roster.own.has_trained else None
+
+    def wanted_crew(self) -> list[Member] | None:
+        return self._run.roster.choose(time.monotonic(), self.needed_ranks)
 
     def change_crew(self, crew: list[Member]) -> None:
         """What the old one has in memory is given up. No write may be under way."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from traind.core import documents
 from traind.core.catalog import Catalog, commit_order
-from traind.core.errors import TraindError, UsageError
+from traind.core.errors import StoreError, TraindError, UsageError
 from traind.core.probes import ProbeSet, probe_key, stored_probes
 from traind.core.rundir import RunDirectory, StoreLink
 from traind.core.store import Store, open_store
@@ -210,7 +210,7 @@ def _open(directory: RunDirectory, location: str, cache_file: Path | None) -> Re
             records.events.load()
         return records
     except OSError as error:
-        raise TraindError(f"cannot read the store {location}: {error}") from None
+        raise StoreError(f"cannot read the store {location}: {error}") from None
 
 
 def _carry_over(old: Store, new: Store) -> bool:

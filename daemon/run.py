@@ -100,7 +100,7 @@ class Run:
             log.info("node %s is leaving: %s", member.name, cause)
             member.leaving_since = time.monotonic()
             if member not in self.roster.crew:
-                member.dismiss()
+                member.dismiss("preempted")
             self.wake()
 
     def _on_notice(self, cause: str) -> None:

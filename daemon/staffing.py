@@ -93,7 +93,7 @@ class Staffing:
             log.error("the last checkpoint could not be written: %s", unsaved)
         for member in leavers:
             if not member.lost:
-                member.dismiss()
+                member.dismiss("preempted")
 
     def _answer_orders(self) -> None:
         """No ranks are there to do it."""
@@ -109,9 +109,13 @@ class Staffing:
 
     def _say_what_is_missing(self) -> None:
         roster = self._roster
+        text, ranks = "", self._leader.needed_ranks
         if len(roster.members) < roster.fewest:
-            store = self._run.records.store.location()
             text = f"waiting for nodes: {len(roster.members)} of {roster.fewest} are here"
-            if text != self._said:
-                log.info("%s. They find each other through %s", text, store)
-            self._said = text
+        elif ranks and sum(member.ranks for member in roster.members) < ranks:
+            text = f"waiting for nodes: the stream's position is that of {ranks} ranks"
+        if text and text != self._said:
+            log.info(
+                "%s. They find each other through %s", text, self._run.records.store.location()
+            )
+        self._said = text

@@ -14,7 +14,7 @@ from traind.core.errors import (
     TraindError,
     UsageError,
 )
-from traind.core.manifest import Reason, verify
+from traind.core.manifest import verify
 from traind.core.messages import Diverged, FromCheckpoint, Plan
 from traind.daemon.attempt import Attempt, Broke
 from traind.daemon.journal import (
@@ -34,6 +34,7 @@ from traind.daemon.staffing import Staffing
 
 log = logging.getLogger("traind")
 
+_OUTAGE_SECONDS = 3.0
 _EXIT_CODES = {"finished": EXIT_OK, "stopped": EXIT_OK, "preempted": EXIT_PREEMPTED}
 
 
@@ -43,6 +44,7 @@ class Supervisor:
         self._recovery = run.config.settings.recovery
         self._restarts = Restarts(self._recovery.max_restarts)
         self._has_trained = self._has_finished = False
+        self._unsaved: TraindError | None = None
         self._staffing = Staffing(run, leader)
 
     async def run(self) -> int:
@@ -87,10 +89,9 @@ class Supervisor:
 
         run.goodput.switch("blocked")
         run.leaving = run.leaving or "stop"
-        reasons: dict[Outcome, Reason] = {"finished": "final", "failed": "failure"}
-        unsaved = (
-            None if run.fatal else await self._leader.save_last(reasons.get(outcome, run.leaving))
-        )
+        unsaved = self._unsaved if self._has_finished else None
+        if not (run.fatal or self._has_finished):
+            unsaved = await self._leader.save_last("failure" if error else run.leaving)
         if unsaved and outcome != "preempted":
             may_pass = run.first_notice is not None or run.roster.lost
             outcome = "preempted" if may_pass and not error else "failed"
@@ -120,7 +121,8 @@ class Supervisor:
         """A last snapshot that is lost with a node before it is written has to be made again."""
         staged = self._leader.slots.newest
         if staged and staged.progress.finished:
-            await self._leader.checkpointer.settle()
+            self._run.goodput.switch("blocked")
+            self._unsaved = await self._leader.save_last("final")
             saved = self._records.catalog.newest
             is_saved = saved is not None and saved.progress.mark == staged.progress.mark
             self._has_finished = is_saved or not self._run.roster.lost
@@ -151,6 +153,12 @@ class Supervisor:
         if broke.kind == "damage" and isinstance(plan.resume, FromCheckpoint):
             self._note_damage(plan.resume.id, broke.message)
             return
+        if broke.kind == "storage" and (self._has_trained or run.roster.most > 1):
+            run.note_failure("storage", f"{broke.message}; waiting for the store")
+            await run.unless_leaving(asyncio.sleep(_OUTAGE_SECONDS))
+            return
+        if self._has_trained and self._turns_newcomer_away(broke):
+            return
         # What built once and fails now is no mistake in the config, but a fault that may pass.
         if broke.kind == "usage" and (was_ready or not self._has_trained):
             raise self._failure("config", UsageError(broke.message))
@@ -165,6 +173,17 @@ class Supervisor:
         run.restarts += 1
         log.info("restarting the ranks" + (f" in {delay:g} s" if delay else ""))
         await run.unless_leaving(asyncio.sleep(delay))
+
+    def _turns_newcomer_away(self, broke: Broke) -> bool:
+        """A node that cannot even build the job must not end a run that can do without it."""
+        roster = self._run.roster
+        member = roster.host_of(broke.rank or 0)
+        if member.has_trained or len(roster.available) <= roster.fewest:
+            return False
+        message = f"node {member.name} cannot train, and is sent away: {broke.message}"
+        self._run.note_failure("node", message, broke.rank, broke.traceback)
+        member.dismiss("failed")
+        return True
 
     async def _roll_back(self, diverged: Diverged) -> None:
         run, records, failed = self._run, self._records, diverged.progress

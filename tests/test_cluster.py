@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from tests.harness import RANDOM, TRAIND, Daemon, assert_same_run
+from tests.harness import ENDLESS, RANDOM, TRAIND, Daemon, assert_same_run
 from tests.network import Network
 
 TOKEN = "one token for all"
@@ -228,3 +230,31 @@ def test_a_node_with_another_token_or_config_is_told_so(make_project, start, tmp
     assert "train.max_steps: 11 here, 10 there" in refusal
     assert [node["name"] for node in leader.status()["nodes"]] == ["n0"]
     assert TOKEN not in "".join(file.read_text() for file in store.rglob("*.json"))
+
+
+def test_a_bad_newcomer_and_an_outage_end_nothing_and_a_failure_ends_all(make_project, start):
+    project = make_project({**QUICK, **ENDLESS, "cluster.nodes": "1:2", "recovery.max_restarts": 0})
+    project.change({"checkpoint.every_steps": None})
+    project.slow_down()
+    project.plant("build", "raise", rank=1)
+    (a,) = form(start, project, 1)
+    a.wait_for_crew(a)
+    bad = start(project, 1)
+    assert "n1 cannot train, and is sent away" in bad.finish(1)
+
+    b = start(project, 1)
+    a.wait_for_crew(a, b)
+    manifest = Path(a.status()["last_checkpoint"]["location"], "manifest.json")
+    manifest.rename(manifest.with_name("away"))
+    manifest.mkdir()  # reading it is an error now, and not that of a missing file
+    b.signal_machine(signal.SIGKILL)
+    a.wait_for(lambda: "waiting for the store" in a.output)
+    manifest.rmdir()
+    manifest.with_name("away").rename(manifest)
+    a.wait_for_crew(a)
+
+    b = start(project, 1)
+    a.wait_for_crew(a, b)
+    os.kill(a.status()["workers"][1]["pid"], signal.SIGKILL)
+    for node in (a, b):
+        assert "the run failed" in node.finish(1)

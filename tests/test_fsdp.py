@@ -57,6 +57,19 @@ def test_it_trains_as_a_plain_loop_does(make_project):
     torch.testing.assert_close(tensor_state(project)["ema"]["first.weight"], expected)
 
 
+def test_ranks_may_use_different_weights_and_unused_ones_stay_as_they_are(make_project):
+    changes = {"model._target_": "toy.Routed", "optimizer.weight_decay": 0.1}
+    project = make_project({**changes, "cluster": {"strategy": "fsdp", "ranks_per_node": 2}})
+    project.run()
+    weights, _ = train_by_hand(
+        10,
+        model=toy.Routed,
+        optimizer=lambda weights: torch.optim.Adam(weights, lr=0.01, weight_decay=0.1),
+        micro_batch_size=3,
+    )
+    torch.testing.assert_close(dict(project.weights()), dict(weights))
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_it_resumes_exactly_from_memory_and_from_storage(make_project, uninterrupted, ranks):
     changes = {**RANDOM, **FSDP, "cluster.ranks_per_node": ranks}

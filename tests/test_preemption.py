@@ -144,3 +144,10 @@ def test_a_reader_that_has_stalled_cannot_hold_up_the_exit(make_project):
     daemon.send(signal.SIGTERM)
     daemon.finish(75)
     assert project.checkpoint_steps()[0] >= 1000
+
+
+def test_the_last_snapshot_waits_for_a_rank_that_is_slow_to_stage(make_project):
+    hooks = [{"_target_": "toy.SlowToSave", "step": 10, "seconds": 6}]  # ranks get 5 to clean up
+    project = make_project({"cluster.ranks_per_node": 2, "hooks": hooks, "data.val": None})
+    assert "resumed" not in project.run()
+    assert project.checkpoint_steps() == [10]

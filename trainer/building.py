@@ -120,7 +120,7 @@ def _place(
     is_sharded = settings.cluster.strategy == "fsdp" and group.size > 1
     if not is_sharded or _is_lazy(task):
         if settings.cluster.strategy == "fsdp":
-            materialise(model.named_modules(), model, settings.seed, device)
+            materialise(model.named_modules(), model, config, device)
         model.to(device)  # a model may override `to`
         task.to(device)
         _materialise_lazy_modules(task, data, settings.seed)

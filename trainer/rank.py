@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from traind.core import process
 from traind.core.channel import Channel
-from traind.core.errors import DamageError, TraindError, UsageError
+from traind.core.errors import DamageError, StoreError, TraindError, UsageError
 from traind.core.messages import Done, Failed, Launch, RankFiles, Ready, Started
 from traind.trainer.control import Control, Exit
 from traind.trainer.group import join_group
@@ -77,6 +77,8 @@ def _train(
     try:
         train(job, control)
     except Exit:
+        job.copier.finish()
+        group.exchange(None)  # once one rank is done, the others have only moments left
         job.data.train.close()
     finally:
         job.copier.finish()  # also after an error: the last snapshot is from before it
@@ -95,6 +97,8 @@ def _describe(error: BaseException) -> Failed:
         return Failed("usage", str(error))
     if isinstance(error, DamageError):
         return Failed("damage", str(error))
+    if isinstance(error, StoreError):
+        return Failed("storage", str(error))
     if isinstance(error, TraindError):
         return Failed("crash", str(error))
     lost_peer = isinstance(error, dist.DistError) or "/gloo/" in str(error)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from traind import __version__
-from traind.core.errors import EXIT_PREEMPTED, UsageError
+from traind.core.errors import EXIT_FAILED, EXIT_PREEMPTED, UsageError
 from traind.core.rundir import Address
 from traind.daemon.cluster import protocol as p
 from traind.daemon.cluster import wire
@@ -118,10 +118,10 @@ class Gate:
             leader = self._run.roster.own.name
             raise UsageError(f"this node differs from the leader, {leader}:{differences}")
 
-        def dismiss() -> None:
+        def dismiss(outcome: Outcome) -> None:
             self._run.roster.remove(member, "it has left")
             log.info("node %s has left", member.name)
-            last = p.Dismissal("preempted", EXIT_PREEMPTED)
+            last = p.Dismissal(outcome, EXIT_PREEMPTED if outcome == "preempted" else EXIT_FAILED)
             self._keep(asyncio.create_task(peer.part_with(last)))
 
         peer.name = request.name

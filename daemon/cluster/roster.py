@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from traind.daemon.journal import Outcome
+
 
 @dataclass(eq=False)
 class Member:
@@ -12,7 +14,8 @@ class Member:
     order: int
     ranks: int
     ask: Callable[[object], Awaitable[object]]
-    dismiss: Callable[[], None] = lambda: None
+    dismiss: Callable[[Outcome], None] = lambda _: None
+    has_trained: bool = False
     available_memory: int = 0
     warm_since: float | None = None
     leaving_since: float | None = None

@@ -258,6 +258,17 @@ class Deep(Net):
         return self.last(self.second(hidden) * self.gate(hidden).sigmoid()) / self.temperature
 
 
+class Routed(Net):
+    """A micro-batch's first sample picks its head, so ranks differ, and steps leave one out."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(16, 2) for _ in range(3))
+
+    def forward(self, x):
+        return self.heads[int(x[0, :3].argmax()) if self.training else 0](self.first(x).relu())
+
+
 class Block(nn.Module):
     def __init__(self, width=16):
         super().__init__()
@@ -284,3 +295,20 @@ class Logs:
     def after_step(self, context):
         for name in self.names:
             context.log(name, self.value)
+
+
+class SlowToSave:
+    """A hook whose state takes long to get on the second rank, at one step."""
+
+    def __init__(self, step, seconds):
+        self.step, self.seconds, self.is_slow = step, seconds, False
+
+    def after_step(self, context):
+        self.is_slow = (context.rank, context.step) == (1, self.step)
+
+    def state_dict(self):
+        time.sleep(self.seconds * self.is_slow)
+        return {}
+
+    def load_state_dict(self, state):
+        pass

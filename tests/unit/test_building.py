@@ -125,3 +125,17 @@ def test_nested_batches_reach_the_device():
     moved = to_device({"p": pair(x, [x, "text"]), "b": box((x,))}, torch.device("meta"))
     assert [t.is_meta for t in (moved["p"].a, moved["p"].b[0], moved["b"].inside[0])] == [True] * 3
     assert moved["p"].b[1] == "text"
+
+
+class Gained(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.gain = torch.nn.Parameter(torch.ones(2))
+
+
+def test_meta_init_refuses_a_weight_that_nothing_sets(build):
+    model = {"_target_": "torch.nn.Sequential", "_args_": [{"_target_": f"{__name__}.Gained"}]}
+    with pytest.raises(UsageError, match=r"cluster\.meta_init: .* sets 0\.gain"):
+        build(
+            {"model": model, "cluster": {"strategy": "fsdp", "wrap": "Gained", "meta_init": True}}
+        )

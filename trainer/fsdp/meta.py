@@ -1,6 +1,7 @@
 """Builds a model without its weights, and makes them later, a few at a time."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from traind.core.config.loading import Config
 from traind.trainer.seeding import seed_at
 
 
@@ -18,6 +20,7 @@ def weights_on_meta() -> Iterator[None]:
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
         is_new = type(weight) is nn.Parameter and name not in module._parameters
+        is_new = is_new and weight is not None and weight.is_floating_point()
         if weight is None or weight.is_meta or not (is_new and hasattr(module, "reset_parameters")):
             return None
         return nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
@@ -29,7 +32,7 @@ def weights_on_meta() -> Iterator[None]:
 
 
 def materialise(
-    modules: Iterable[tuple[str, nn.Module]], model: nn.Module, seed: int, device: torch.device
+    modules: Iterable[tuple[str, nn.Module]], model: nn.Module, config: Config, device: torch.device
 ) -> None:
     """Each module's weights depend on the seed and its name alone, and so not on the ranks."""
     hollow = [
@@ -40,12 +43,19 @@ def materialise(
     for _, module in hollow:
         for weight in module.parameters(recurse=False):
             if weight.is_meta:  # swapped and not replaced, so that ties hold
-                real = nn.Parameter(torch.zeros_like(weight, device=device), weight.requires_grad)
+                real = nn.Parameter(
+                    torch.full_like(weight, math.nan, device=device), weight.requires_grad
+                )
                 torch.utils.swap_tensors(weight, real)
     with torch.no_grad():
         for name, module in hollow:
-            seed_at(seed, f"initialise {name}")
+            seed_at(config.settings.seed, f"initialise {name}")
             if callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
             if callable(initialise := getattr(model, "_init_weights", None)):
                 initialise(module)
+    for name, module in hollow:
+        for key, weight in module.named_parameters(recurse=False):
+            if weight.isnan().any():
+                cause = f"neither reset_parameters nor the model's _init_weights sets {name}.{key}"
+                raise config.source.error(("cluster", "meta_init"), cause)

@@ -15,6 +15,7 @@ from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch, to_device
 from traind.trainer.fsdp.units import shard
+from traind.trainer.fsdp.usage import Usage
 from traind.trainer.group import Group
 from traind.trainer.metrics import Tally
 from traind.trainer.parallel import Passes, Scale
@@ -35,15 +36,21 @@ class ShardedPasses(Passes):
         device: torch.device,
     ) -> None:
         super().__init__(task, group, device, config.settings.seed)
+        scalars = [name for name, weight in task.named_parameters() if weight.ndim == 0]
+        if scalars and config.settings.train.precision == "fp16":
+            cause = f"with fsdp, fp16 cannot have a weight of no dimensions, as {scalars[0]} is"
+            raise config.source.error(("train", "precision"), f"{cause}. Use bf16")
         mesh = init_device_mesh(device.type, (group.size,))
         self._root = shard(task, task.model, config, mesh)
         self._averaged = averaged and shard(averaged, averaged, config, mesh)
+        self._usage = Usage(self._root)
         self._buffers = BufferGuard(task, task.steps.objects.values())
 
     def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
         self._group.broadcast_buffers(self._task)
         tally, missing = Tally(), max(self._group.exchange(batch.count)) - batch.count
         for part, is_own in self.rounds(itertools.chain(batch.parts, [None] * missing)):
+            used = set(self._usage.used)
             if not is_own:
                 self._buffers.save()
             counted = tally if is_own else Tally()
@@ -51,7 +58,9 @@ class ShardedPasses(Passes):
             scale(loss if is_own else loss * 0).backward()
             if not is_own:
                 self._buffers.restore()
+                self._usage.used = used
         self._average_scalars()
+        self._usage.clear_unused(self._group)
         return tally
 
     def rounds(self, parts: Iterable[MicroBatch | None]) -> Iterator[tuple[MicroBatch, bool]]:

@@ -57,12 +57,15 @@ def shard(inner: nn.Module, model: nn.Module, config: Config, mesh: DeviceMesh) 
     names = {module: name for name, module in model.named_modules()}
     for unit in (*choose_units(model, config), root):
         own = [(names.get(module, ""), module) for module in unit.modules()]
-        materialise(own, model, config.settings.seed, device)
+        materialise(own, model, config, device)
         scalars = {weight for weight in unit.parameters() if weight.ndim == 0}  # they have no rows
-        for weight in scalars:
-            weight.data = weight.data.to(device)
+        for weight in unit.parameters():
+            if weight.ndim == 0 or not weight.is_contiguous():
+                weight.data = weight.data.to(device).contiguous()
         # Resharded after every forward pass, so that between two the state is the sharded one.
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        # Or ranks that used different weights of a unit would mix up their gradients.
+        sharded.set_reduce_scatter_unused_params(True, recurse=False)
     return root
 
 

@@ -1,8 +1,9 @@
 """Reads saved state back, from a checkpoint or from the buffers. It needs no torchsnapshot."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ import torch
 from traind.core.buckets.address import is_url
 from traind.core.buckets.process import open_store_apart
 from traind.core.catalog import read_manifest
+from traind.core.errors import StoreError
 from traind.core.manifest import Manifest, Origin, Piece, read_piece, verify
 from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
 from traind.core.progress import Progress
@@ -40,7 +42,8 @@ def open_saved(launch: Launch, node: Sequence[RankFiles], group: Group) -> Saved
         reads_once = len(node) == 1 or launch.config.settings.cluster.strategy == "fsdp"
         if reads_once and not is_url(launch.store):
             store = FolderStore(Path(launch.store), reads_once)
-        return SavedCheckpoint(store, read_manifest(store, source.id))
+        with _reading():
+            return SavedCheckpoint(store, read_manifest(store, source.id))
     if isinstance(source, FromMemory):
         buffers = [Buffer(files.buffers[source.slot]) for files in node]
         return SavedSnapshot(buffers, source.origin, group)
@@ -56,8 +59,9 @@ class SavedCheckpoint:
         self.components = set(manifest.state)
 
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
-        verify(self._store, self._manifest, tensors=False)
-        return self.load_components(self._manifest.state, rank, to)
+        with _reading():
+            verify(self._store, self._manifest, tensors=False)
+            return self.load_components(self._manifest.state, rank, to)
 
     def load_components(
         self, names: Collection[str], rank: int = 0, to: Destinations = _ANYWHERE
@@ -130,6 +134,14 @@ class SavedSnapshot:
                 if place.bytes:
                     group.broadcast(_bytes(found.memory), owner)
         return far
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot read the checkpoint: {error}") from None
 
 
 def _decode(

@@ -1,0 +1,44 @@
+"""Which weights had a part in a step. FSDP2 gives the others a gradient of zero, which weight decay
+and momentum would act on, where a plain loop gives them none."""
+
+import functools
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from traind.trainer.group import Group
+
+
+class Usage:
+    def __init__(self, root: nn.Module) -> None:
+        self._weights = list(root.parameters())
+        self._watched: set[int] = set()
+        self.used: set[int] = set()
+        """On this rank, by their index."""
+        indices = {weight: index for index, weight in enumerate(self._weights)}
+        for unit in filter(lambda module: isinstance(module, FSDPModule), root.modules()):
+            places = [
+                (module, name, indices[weight])
+                for module in unit.modules()
+                for name, weight in module.named_parameters(recurse=False)
+            ]
+            unit.register_forward_pre_hook(functools.partial(self._watch, places))
+
+    def _watch(self, places: list[tuple[nn.Module, str, int]], *_: object) -> None:
+        """A whole weight is in its place only while its unit runs, and is always the same."""
+        for module, name, index in places:
+            weight = module._parameters[name]
+            is_new = index not in self._watched and not isinstance(weight, DTensor)
+            if is_new and weight is not None and weight.requires_grad:
+                self._watched.add(index)
+                weight.register_post_accumulate_grad_hook(functools.partial(self._note, index))
+
+    def _note(self, index: int, _: object) -> None:
+        self.used.add(index)
+
+    def clear_unused(self, group: Group) -> None:
+        """Every rank must call this."""
+        own_unused, self.used = set(range(len(self._weights))) - self.used, set()
+        for index in set.intersection(*group.exchange(own_unused)):
+            self._weights[index].grad = None
