@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PRODUCT := .venv/.product
 TOOLS := .venv/.tools
 
-.PHONY: run test test-s3 test-slurm setup lint chaos bench
+.PHONY: run test test-all test-s3 test-slurm setup lint chaos bench
 
 # Trains the starter project; run it again to resume. Overrides: make run ARGS="train.max_steps=900"
 run: $(PRODUCT) starter/run.yaml
@@ -24,6 +24,9 @@ test-s3: $(TOOLS)
 # Starts a one-node Slurm of its own. Needs root, and Debian's slurm-wlm and munge.
 test-slurm: $(TOOLS)
 	$(BIN)/pytest -m slurm $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="-m 'not seaweedfs and not slurm'"
 
 chaos: $(TOOLS)
 	$(BIN)/python -m tests.chaos $(ARGS)

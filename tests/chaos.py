@@ -6,6 +6,7 @@ the buffers and the store from outside, strikes, and lets the survivors go on.
 
 import argparse
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -232,19 +234,26 @@ def by_phase(landed):
     return {phase: sum(n for (at, _), n in landed.items() if at == phase) for phase in PHASES}
 
 
+def strike(ranks, seed, faults):
+    with tempfile.TemporaryDirectory(prefix="traind-chaos-") as folder:
+        chaos = Chaos(folder, ranks, seed)
+        steps = chaos.run(faults)
+    print(f"{ranks} rank(s): exact after {steps} steps; {by_phase(chaos.landed)}")
+    left = "/dev/shm files left by loaders that died with the fork server"
+    print(f"  {left}: {chaos.excused}", flush=True)
+    return chaos.landed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     landed = Counter()
-    for ranks in (1, 2):
-        with tempfile.TemporaryDirectory(prefix="traind-chaos-") as folder:
-            chaos = Chaos(folder, ranks, options.seed)
-            steps = chaos.run(options.faults / 2)
-        print(f"{ranks} rank(s): exact after {steps} steps; {by_phase(chaos.landed)}", flush=True)
-        print(f"  /dev/shm files left by loaders that died with the fork server: {chaos.excused}")
-        landed += chaos.landed
+    with ProcessPoolExecutor(2) as pool:
+        one_run = functools.partial(strike, seed=options.seed, faults=options.faults / 2)
+        for counts in pool.map(one_run, (1, 2)):
+            landed += counts
     print(f"\n{'':22}" + "".join(f"{phase:>10}" for phase in PHASES))
     for fault in FAULTS:
         print(f"{fault:22}" + "".join(f"{landed[phase, fault]:10}" for phase in PHASES))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 import torch
 import yaml
 
@@ -55,11 +56,16 @@ ENDLESS = {"train.max_steps": 10**7}
 
 
 def wait_for(condition, what="a condition", seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.005
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause := min(0.05, 1.2 * pause))  # asking takes the cores from what is tested
     return result
+
+
+def slow(*values):
+    """A case that only `make test-all` runs, since another of its test covers most of it."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def with_changes(config, changes):

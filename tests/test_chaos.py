@@ -3,9 +3,10 @@
 import pytest
 
 from tests.chaos import PHASES, Chaos, by_phase
+from tests.harness import slow
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_a_fault_in_every_phase_changes_nothing(tmp_path, ranks):
     chaos = Chaos(tmp_path, ranks, seed=0)
     chaos.run(len(PHASES))

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.harness import assert_same_run, assert_same_weights
+from tests.harness import assert_same_run, assert_same_weights, slow
 from tests.plain_loop import train_by_hand
 
 EPOCHS = {"train.max_steps": None, "train.epochs": 2}
@@ -23,7 +23,7 @@ def test_a_stream_trains_as_a_plain_loop_does(make_project):
 
 
 @pytest.mark.parametrize("kind", ["Stream", "StatefulStream"])
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [slow(0), 2])
 def test_streams_that_run_out_at_different_times_resume_exactly(
     make_project, uninterrupted, kind, workers
 ):

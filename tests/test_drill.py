@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.harness import ENDLESS, RANDOM
+from tests.harness import ENDLESS, RANDOM, slow
 
 
 def drill(project, expect):
@@ -25,7 +25,7 @@ def test_a_sound_job_is_exact(make_project):
 @pytest.mark.parametrize(
     ("changes", "verdict", "step"),
     [
-        ({"data.train._target_": "toy.PrivatePoints", "data.train.seed": 1}, "loses state", 4),
+        slow({"data.train._target_": "toy.PrivatePoints", "data.train.seed": 1}, "loses state", 4),
         ({"model._target_": "toy.Forgetful"}, "loses state", 4),
         ({"data.train._target_": "toy.PrivatePoints"}, "not repeatable", 1),
     ],

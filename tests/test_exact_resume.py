@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights
+from tests.harness import RANDOM, assert_same_run, assert_same_weights, slow
 from tests.plain_loop import train_by_hand
 
 BATCH_ENDS = [0, 6, 12, 18, 22, 28, 34, 40, 44, 50, 56]
@@ -17,7 +17,7 @@ def config(ranks):
     return RANDOM | {"cluster.ranks_per_node": ranks, "data.num_workers": 1}
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [slow(1), slow(2), 3])
 def test_sigterm_at_every_step_across_two_epoch_boundaries(make_project, uninterrupted, ranks):
     order = uninterrupted(RANDOM).reads
     project = make_project(config(ranks))
@@ -103,6 +103,7 @@ def test_extra_state_that_an_interrupted_evaluation_changed(make_project, uninte
     assert_same_run(project, uninterrupted(changes))
 
 
+@pytest.mark.slow
 def test_a_signal_in_each_micro_batch_of_an_accumulating_epoch(make_project):
     """Ten micro-batches an epoch, in windows of 4, 4 and 2. Each step is struck in a new one."""
     sizes = {"data.train.size": 20, "data.batch_size": 8, "data.micro_batch_size": 2}

@@ -72,6 +72,7 @@ def test_lightning_gets_the_weights_that_its_own_trainer_does(example):
     assert "LightningModule: on_before_backward" in project.cli("check", project.file, expect=2)
 
 
+@pytest.mark.slow
 def test_distilgpt2_keeps_its_tied_weights(example):
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -167,7 +167,12 @@ def test_nothing_piles_up_over_restarts_and_200_checkpoints(make_project):
         counts = {
             p.name(): p.num_fds() for p in project.processes(("traind-writer", "traind-fork"))
         }
-        counts |= {"processes": len(project.processes()), "daemon": descriptors(daemon.process.pid)}
+        loaders = project.processes("traind-loader")
+        assert len(loaders) <= 2  # a pause may fall into an evaluation, which has one too
+        counts |= {
+            "processes": len(project.processes()) - len(loaders),
+            "daemon": descriptors(daemon.process.pid),
+        }
         daemon.post("resume")
         return counts
 

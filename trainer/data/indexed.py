@@ -138,9 +138,8 @@ class IndexedFeed:
     def _load(self, purpose: str, requests: Iterable[_Request]) -> Iterator[MicroBatch]:
         fetcher = _Fetcher(self._dataset, self._loading, purpose)
         options = self._loading.loader_options()
-        if options["num_workers"] or options["pin_memory"]:
-            batches = start_workers(DataLoader(fetcher, sampler=requests, **options))
-        else:  # a loader would only add its own time
-            batches = map(fetcher.__getitem__, requests)
-        for loaded in batches:
+        loader = DataLoader(fetcher, sampler=requests, **options)
+        helps = options["num_workers"] or options["pin_memory"]  # or it would only add its own time
+        # No name holds the iterator, or a traceback would keep its workers alive, and the process.
+        for loaded in start_workers(loader) if helps else map(fetcher.__getitem__, requests):
             yield self._loading.on_device(*loaded)
