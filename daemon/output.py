@@ -8,6 +8,8 @@ import os
 output_log = logging.getLogger("traind.output")
 
 _LONGEST_LINE = 1 << 16
+# torch advises against a flag that traind sets on purpose, and does so past Python's filters.
+_NOT_FOR_THE_USER = "find_unused_parameters=True was specified in DDP constructor"
 
 
 class Output:
@@ -40,4 +42,5 @@ class Output:
     def _log(self, line: bytes) -> None:
         # Of a line that a progress bar has redrawn, only the last state counts.
         text = line.rstrip().rpartition(b"\r")[2].decode(errors="replace")
-        output_log.info("%s", text, extra={"rank": self._rank})
+        if _NOT_FOR_THE_USER not in text:
+            output_log.info("%s", text, extra={"rank": self._rank})
