@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 import yaml
@@ -12,6 +13,7 @@ import yaml
 from tests.harness import ENDLESS, assert_same_weights
 
 
+@pytest.mark.slow
 def test_the_starter_trains_and_exports_weights_that_the_bare_model_loads(make_project):
     project = make_project()
     starter = project.folder / "my starter"

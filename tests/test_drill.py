@@ -27,7 +27,7 @@ def test_a_sound_job_is_exact(make_project):
     [
         slow({"data.train._target_": "toy.PrivatePoints", "data.train.seed": 1}, "loses state", 4),
         ({"model._target_": "toy.Forgetful"}, "loses state", 4),
-        ({"data.train._target_": "toy.PrivatePoints"}, "not repeatable", 1),
+        slow({"data.train._target_": "toy.PrivatePoints"}, "not repeatable", 1),
     ],
     ids=["private generator", "unsaved counter", "unseeded generator"],
 )

@@ -28,12 +28,14 @@ def example(make_project):
 SHORT = ("api.port=0", "train.threads=1")
 
 
+@pytest.mark.slow
 def test_digits(example):
     project = example("digits")
     project.run(*SHORT, "train.epochs=6")
     assert project.status()["best"][0]["value"] > 0.95
 
 
+@pytest.mark.slow
 def test_gan(example):
     project = example("gan")
     project.run(*SHORT, "train.epochs=2")

@@ -70,7 +70,7 @@ def test_ranks_may_use_different_weights_and_unused_ones_stay_as_they_are(make_p
     torch.testing.assert_close(dict(project.weights()), dict(weights))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [slow(2), 3])
 def test_it_resumes_exactly_from_memory_and_from_storage(make_project, uninterrupted, ranks):
     changes = {**RANDOM, **FSDP, "cluster.ranks_per_node": ranks}
     project = make_project({**changes, "checkpoint.every_steps": 2})

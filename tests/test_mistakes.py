@@ -28,6 +28,7 @@ def preempted_at(project, step):
     return project
 
 
+@pytest.mark.slow
 def test_mistakes_leave_a_run_directory_as_it_was(make_project):
     project = preempted_at(make_project(), 3)
     before = contents(project.run_dir)

@@ -137,6 +137,7 @@ def test_a_terminal_shows_a_bar_and_its_closing_drains_the_run(make_project):
     assert project.checkpoints()[0]["reason"] == "preempt"
 
 
+@pytest.mark.slow
 def test_a_reader_that_has_stalled_cannot_hold_up_the_exit(make_project):
     project = make_project(ENDLESS | {"model._target_": "toy.Chatty"})
     daemon = project.start(prefix=[sys.executable, "-c", UNREAD_OUTPUT])

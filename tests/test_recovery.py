@@ -100,6 +100,7 @@ def test_a_hang_in_each_phase_records_every_ranks_stack(make_project, uninterrup
     assert_same_run(project, uninterrupted(BUSY))
 
 
+@pytest.mark.slow
 def test_a_slow_write_and_a_pause_are_not_hangs(make_project):
     """Each lasts longer than the deadline, and than the collectives' timeout, which is 9 s here."""
     deadlines = {"hang_seconds": 2, "startup_seconds": 3}
