@@ -22,7 +22,7 @@ def test_a_stream_trains_as_a_plain_loop_does(make_project):
     assert project.histories()["val/loss"]["values"][:2] == pytest.approx(history["val/loss"])
 
 
-@pytest.mark.parametrize("kind", ["Stream", "StatefulStream"])
+@pytest.mark.parametrize("kind", [slow("Stream"), "StatefulStream"])
 @pytest.mark.parametrize("workers", [slow(0), 2])
 def test_streams_that_run_out_at_different_times_resume_exactly(
     make_project, uninterrupted, kind, workers

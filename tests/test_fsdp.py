@@ -7,7 +7,7 @@ import pytest
 import torch
 import toy
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights
+from tests.harness import RANDOM, assert_same_run, assert_same_weights, slow
 from tests.plain_loop import train_by_hand
 from traind.core.catalog import read_manifest
 from traind.daemon.records import read_records

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import traind
-from tests.harness import assert_same_weights
+from tests.harness import assert_same_weights, slow
 from tests.plain_loop import train_by_hand
 
 DECAY = {
@@ -36,7 +36,7 @@ def send_while_held(daemon, step, send):
     return command
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_a_scale_and_an_evaluation_replay_at_their_steps_after_a_kill(make_project, ranks):
     project = make_project({**DECAY, "cluster.ranks_per_node": ranks})
     for step in (2, 3, 6, 7):
