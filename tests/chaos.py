@@ -84,7 +84,9 @@ class Chaos:
             self.project.run()
             reference = Project(self.folder / "reference", self.job | length)
             with contextlib.closing(reference):
-                reference.run("checkpoint.every_steps=null")
+                daemon = reference.start("checkpoint.every_steps=null", "data.num_workers=0")
+                daemon.process.wait()  # thousands of steps take longer than a test may wait
+                daemon.finish()
             assert_same_run(self.project, reference)
             assert len(os.listdir(self.project.store / "checkpoints")) == 2  # noqa: PTH208
             assert not list(self.project.store.rglob("*.partial"))
