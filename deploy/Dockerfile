@@ -2,13 +2,13 @@
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
-ARG EXTRAS=object-store
+ARG EXTRAS=
 RUN python -m venv /opt/traind
 # torch is most of the image, so it has a layer that a change of the source leaves alone.
 COPY constraints.txt /source/
 RUN /opt/traind/bin/pip install --no-cache-dir --requirement /source/constraints.txt
 COPY . /source
-RUN /opt/traind/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]"
+RUN /opt/traind/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE}
 # torch looks the user's name up, so the id needs an account.

@@ -53,6 +53,7 @@ RANDOM = {
     "train.clip_norm": 0.5,
 }
 ENDLESS = {"train.max_steps": 10**7}
+needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 needs torch 2.13")
 
 
 def wait_for(condition, what="a condition", seconds=PATIENCE):

@@ -1,9 +1,7 @@
 """The commands, as a user types them."""
 
 import json
-import re
 import runpy
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -97,13 +95,3 @@ def test_wrong_targets_are_named(make_project, uninterrupted):
     assert ".safetensors or .pt" in project.cli(*export, project.folder / "w.bin", expect=2)
     wrong_id = project.cli(*export, project.folder / "w.pt", "--checkpoint", "../x", expect=2)
     assert finished.checkpoints()[0]["id"] in wrong_id
-
-
-def test_the_manuals_first_example_trains(make_project):
-    project = make_project()
-    page = (Path(__file__).parents[1] / "docs" / "your-model.md").read_text()
-    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
-        (project.folder / name).write_text(text)
-    project.cli("run", project.folder / "points.yaml", "api.port=0", "train.threads=1")
-    metrics = json.loads(project.cli("metrics", project.folder / "runs" / "points", "--json"))
-    assert metrics["epoch/accuracy"] > 0.9

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from tests.harness import ENDLESS, RANDOM, TRAIND, Daemon, assert_same_run, slow
+from tests.harness import ENDLESS, RANDOM, TRAIND, Daemon, assert_same_run, needs_fsdp, slow
 from tests.network import Network
 
 TOKEN = "one token for all"
@@ -106,7 +106,9 @@ def assert_each_sample_was_used_once_an_epoch(project):
     assert project.histories()["train/loss"]["steps"] == list(range(1, step + 1))
 
 
-@pytest.mark.parametrize(("count", "strategy"), [(2, "fsdp"), slow(3, "ddp")])
+@pytest.mark.parametrize(
+    ("count", "strategy"), [pytest.param(2, "fsdp", marks=needs_fsdp), slow(3, "ddp")]
+)
 def test_the_result_is_exact_whichever_node_is_lost_and_however(
     make_project, uninterrupted, network, start, count, strategy
 ):

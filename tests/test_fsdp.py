@@ -7,11 +7,13 @@ import pytest
 import torch
 import toy
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights, slow
+from tests.harness import RANDOM, assert_same_run, assert_same_weights, needs_fsdp, slow
 from tests.plain_loop import train_by_hand
 from traind.core.catalog import read_manifest
 from traind.daemon.records import read_records
 from traind.trainer.snapshot.restore import SavedCheckpoint
+
+pytestmark = needs_fsdp
 
 DEEP = {
     "model._target_": "toy.Deep",

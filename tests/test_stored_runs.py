@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import traind
+from tests.harness import needs_fsdp
 from tests.plain_loop import train_by_hand
 
 STORED = Path(__file__).with_name("stored") / "format-1"
@@ -25,7 +26,7 @@ def halve(step, optimizer):
     optimizer.param_groups[0]["lr"] = 0.005 if step >= 2 else 0.01
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["one-rank", "ddp", pytest.param("fsdp", marks=needs_fsdp)])
 def test_it_is_read_and_resumed(make_project, name):
     project = make_project(RUNS[name])
     shutil.copytree(STORED / name, project.run_dir)

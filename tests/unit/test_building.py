@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 
+from tests.harness import needs_fsdp
 from traind.core.errors import UsageError
 from traind.trainer.data.loading import to_device
 from traind.trainer.step import train_step
@@ -133,6 +134,13 @@ class Gained(torch.nn.Linear):
         self.gain = torch.nn.Parameter(torch.ones(2))
 
 
+def test_an_older_torch_is_refused_for_fsdp(build, monkeypatch):
+    monkeypatch.setattr("traind.trainer.fsdp.passes.IS_SUPPORTED", False)
+    with pytest.raises(UsageError, match=r"cluster\.strategy: fsdp needs torch 2\.13 or later"):
+        build({"cluster.strategy": "fsdp"})
+
+
+@needs_fsdp
 def test_meta_init_refuses_a_weight_that_nothing_sets(build):
     model = {"_target_": "torch.nn.Sequential", "_args_": [{"_target_": f"{__name__}.Gained"}]}
     with pytest.raises(UsageError, match=r"cluster\.meta_init: .* sets 0\.gain"):

@@ -8,12 +8,14 @@ from typing import TypeVar
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from traind.core.config.loading import Config
 from traind.trainer.fsdp.meta import materialise
 
 T = TypeVar("T")
+
+IS_SUPPORTED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 class Root(nn.Module):
