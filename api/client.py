@@ -9,9 +9,9 @@ from typing import Literal
 from traind.api.connection import Connection, Json, Reader, StoredRun, find_daemon
 from traind.api.views import Checkpoints, LearningRates, MetricHistory
 from traind.core.errors import TraindError, UnreachableError
+from traind.core.journal import Command
 from traind.daemon.curation import curate_stored
 from traind.daemon.events import Event, EventKind
-from traind.daemon.journal import Command
 from traind.daemon.status import CheckpointRecord, Status
 
 _WAIT_SECONDS = 600.0
@@ -75,33 +75,33 @@ class Client:
                 return
             time.sleep(_RECONNECT_SECONDS)
 
-    def checkpoint(self, wait: float = _WAIT_SECONDS) -> Command:
+    def checkpoint(self, *, wait: float = _WAIT_SECONDS) -> Command:
         return self._send("POST", "checkpoints", wait)
 
-    def pause(self, release: bool = False, wait: float = _WAIT_SECONDS) -> Command:
+    def pause(self, *, release: bool = False, wait: float = _WAIT_SECONDS) -> Command:
         return self._send("POST", "pause", wait, {"release": release})
 
-    def resume(self, wait: float = _WAIT_SECONDS) -> Command:
+    def resume(self, *, wait: float = _WAIT_SECONDS) -> Command:
         return self._send("POST", "resume", wait)
 
-    def stop(self, wait: float = _WAIT_SECONDS) -> Command:
+    def stop(self, *, wait: float = _WAIT_SECONDS) -> Command:
         return self._send("POST", "stop", wait)
 
-    def scale_lr(self, scale: float, wait: float = _WAIT_SECONDS) -> Command:
+    def scale_lr(self, scale: float, *, wait: float = _WAIT_SECONDS) -> Command:
         return self._send("PUT", "lr", wait, {"scale": scale})
 
-    def evaluate(self, wait: float = _WAIT_SECONDS) -> Command:
+    def evaluate(self, *, wait: float = _WAIT_SECONDS) -> Command:
         return self._send("POST", "evaluate", wait)
 
-    def rollback(self, checkpoint: str, wait: float = _WAIT_SECONDS) -> Command:
+    def rollback(self, checkpoint: str, *, wait: float = _WAIT_SECONDS) -> Command:
         stored = self._without_daemon("rollback", checkpoint)
         return stored or self._send("POST", "rollback", wait, {"checkpoint": checkpoint})
 
-    def pin(self, checkpoint: str, wait: float = _WAIT_SECONDS) -> Command:
+    def pin(self, checkpoint: str, *, wait: float = _WAIT_SECONDS) -> Command:
         stored = self._without_daemon("pin", checkpoint)
         return stored or self._send("PUT", f"checkpoints/{_segment(checkpoint)}/pin", wait)
 
-    def unpin(self, checkpoint: str, wait: float = _WAIT_SECONDS) -> Command:
+    def unpin(self, checkpoint: str, *, wait: float = _WAIT_SECONDS) -> Command:
         stored = self._without_daemon("unpin", checkpoint)
         return stored or self._send("DELETE", f"checkpoints/{_segment(checkpoint)}/pin", wait)
 

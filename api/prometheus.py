@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from traind import __version__
+from traind.core.journal import FailureKind
 from traind.daemon.accounting import Activity
-from traind.daemon.journal import FailureKind
 from traind.daemon.run import State
 from traind.daemon.status import Status
 

@@ -15,9 +15,9 @@ from traind.api.problems import documented, install_handlers
 from traind.api.prometheus import MEDIA_TYPE, exposition
 from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, ProbeSteps, Views
 from traind.core.errors import BusyError
+from traind.core.journal import Command
 from traind.daemon.commands import Commands
 from traind.daemon.events import EventKind
-from traind.daemon.journal import Command
 from traind.daemon.run import Run
 from traind.daemon.status import Number, Status, live_status
 

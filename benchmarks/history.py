@@ -22,9 +22,9 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
+from traind.core.journal import Pause
 from traind.core.rundir import RunDirectory
 from traind.core.store import open_store
-from traind.daemon.journal import Pause
 from traind.daemon.records import Records
 
 SIZES = (1_000_000, 10_000_000)

@@ -77,7 +77,7 @@ def run(
     when the run failed.
     """
     if sys.platform != "linux":
-        raise UsageError("training needs Linux; the other commands work here")
+        raise UsageError("training needs Linux; from here you can only look at a run and steer it")
     from traind.core.config.loading import load_config
 
     loaded = load_config(config, overrides or [])

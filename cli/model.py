@@ -12,8 +12,7 @@ from traind.cli.stored import choose_checkpoint
 from traind.core.catalog import read_manifest
 from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
-from traind.core.rundir import RunDirectory
-from traind.daemon.records import read_records
+from traind.daemon.records import find_records
 from traind.daemon.status import json_float
 
 
@@ -25,12 +24,11 @@ def show_evaluation(
     splits = [name for name in present if split in (None, name)]
     if not splits:
         raise UsageError(f"{file}: there is no data.{split or 'val or data.test'} to evaluate on")
-    has_run = RunDirectory(config.run_dir).store_link() is not None
-    if not has_run and (config.settings.init_from is None or wanted != "latest"):
+    records = find_records(config)
+    if not records and (config.settings.init_from is None or wanted != "latest"):
         raise UsageError(
             f"{config.run_dir} holds no run to evaluate; train first, or set init_from"
         )
-    records = read_records(config.run_dir) if has_run else None
     checkpoint = choose_checkpoint(records.catalog, wanted) if records else None
     from traind.trainer.inspection import evaluate_job, users_errors
     from traind.trainer.snapshot.restore import SavedCheckpoint

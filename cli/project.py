@@ -18,7 +18,7 @@ from traind.core.config.references import map_leaves
 from traind.core.errors import UsageError
 
 _STARTER_FILES = ("run.yaml", "bytegpt.py")
-_SECRET = re.compile(r"token|secret|passw|credential|key\b", re.IGNORECASE)
+_SECRET = re.compile(r"token|secret|passw|credential|webhook|key\b", re.IGNORECASE)
 
 
 def write_starter(directory: Path, texts: Sequence[Path]) -> None:
@@ -53,6 +53,7 @@ def check_config(file: Path, overrides: Sequence[str]) -> None:
     resolved["run_dir"] = str(config.run_dir)
     shown = map_leaves(resolved, lambda key, value: _without_secrets(config, key, value))
     print(f"# {file} is valid: " + ", ".join(f"{name} {n}" for name, n in run_values.items()))
+    print("# The step was not run; `traind drill` runs it.")
     print(yaml.dump(shown, Dumper=_Dumper, sort_keys=False, allow_unicode=True), end="")
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from traind.api.connection import Json, Reader, StoredRun, find_daemon, open_reader
 from traind.cli import text
 from traind.core.errors import UnreachableError, UsageError, suggestion
+from traind.core.journal import Command
 from traind.core.rundir import RunDirectory
-from traind.daemon.journal import Command
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

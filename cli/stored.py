@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from traind.cli import text
-from traind.core.catalog import Catalog, Checkpoint, commit_order, read_manifest
+from traind.core.catalog import Catalog, Checkpoint, commit_order, verify_checkpoint
 from traind.core.errors import DamageError, TraindError, UsageError
-from traind.core.manifest import verify
 from traind.core.retention import is_best
 from traind.daemon.records import read_records
 
@@ -39,7 +38,7 @@ def verify_checkpoints(run_dir: Path) -> None:
     for checkpoint in records.catalog.checkpoints:
         verdict = "ok"
         try:
-            verify(records.store, read_manifest(records.store, checkpoint.id))
+            verify_checkpoint(records.store, checkpoint.id)
         except DamageError as error:
             if _was_pruned(run_dir, checkpoint.id):
                 continue
@@ -69,16 +68,19 @@ def choose_checkpoint(catalog: Catalog, wanted: str) -> Checkpoint:
 
 def _best(catalog: Catalog, metric: str) -> Checkpoint:
     """With no metric named, by the first in `checkpoint.best`."""
-    tracked = (
-        catalog.newest.origin.config.get("checkpoint", {}).get("best", []) if catalog.newest else []
-    )
+    newest = catalog.newest
+    tracked = newest.origin.config.get("checkpoint", {}).get("best", []) if newest else []
     for entry in tracked:
         key = f"{entry['metric']}:{entry['mode']}"
-        holders = [
-            checkpoint for checkpoint in catalog.checkpoints if is_best(checkpoint.progress, key)
-        ]
-        if metric in ("", entry["metric"]) and holders:
-            return holders[-1]
+        if newest and metric in ("", entry["metric"]) and key in newest.progress.best:
+            step = newest.progress.best[key][0]
+            for checkpoint in reversed(catalog.checkpoints):
+                if checkpoint.progress.step == step and is_best(checkpoint.progress, key):
+                    return checkpoint
+            raise TraindError(
+                f"step {step} was best by {entry['metric']}, but its checkpoint is gone, as can "
+                "happen in a rollback. Name another with --checkpoint"
+            )
     names = ", ".join(entry["metric"] for entry in tracked) or "nothing"
     raise UsageError(
         f"no checkpoint is best{f' by {metric}' if metric else ''}; checkpoint.best tracks {names}"

@@ -7,7 +7,7 @@ import typer
 
 if TYPE_CHECKING:
     from traind.api.client import Client
-    from traind.daemon.journal import Command
+    from traind.core.journal import Command
 
 app = typer.Typer()
 
@@ -80,7 +80,7 @@ def lr(
     if scale is None:
         remote.show_lr(target, as_json)
     else:
-        _command(target, as_json, lambda client: client.scale_lr(scale, wait))
+        _command(target, as_json, lambda client: client.scale_lr(scale, wait=wait))
 
 
 @app.command()
@@ -120,19 +120,19 @@ def pause(
     as_json: AsJson = False,
 ) -> None:
     """Pause after the current step, with a checkpoint. The pause survives a restart."""
-    _command(target, as_json, lambda client: client.pause(release, wait))
+    _command(target, as_json, lambda client: client.pause(release=release, wait=wait))
 
 
 @app.command()
 def resume(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
     """End a pause. To go on with a run whose daemon has exited, use `traind run` again."""
-    _command(target, as_json, lambda client: client.resume(wait))
+    _command(target, as_json, lambda client: client.resume(wait=wait))
 
 
 @app.command()
 def checkpoint(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
     """Take a checkpoint now, and wait until it is durable."""
-    _command(target, as_json, lambda client: client.checkpoint(wait))
+    _command(target, as_json, lambda client: client.checkpoint(wait=wait))
 
 
 @app.command()
@@ -141,7 +141,7 @@ def evaluate(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 
     `traind metrics` then shows the result. For a checkpoint, use `traind eval`.
     """
-    _command(target, as_json, lambda client: client.evaluate(wait))
+    _command(target, as_json, lambda client: client.evaluate(wait=wait))
 
 
 @app.command()
@@ -152,7 +152,7 @@ def rollback(
 
     To try again with half the learning rate: pause, rollback, lr --scale 0.5, resume.
     """
-    _command(target, as_json, lambda client: client.rollback(id, wait))
+    _command(target, as_json, lambda client: client.rollback(id, wait=wait))
 
 
 @app.command()
@@ -160,7 +160,7 @@ def pin(
     target: Target, id: CheckpointId, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 ) -> None:
     """Keep a checkpoint from being pruned. It needs no daemon."""
-    _command(target, as_json, lambda client: client.pin(id, wait))
+    _command(target, as_json, lambda client: client.pin(id, wait=wait))
 
 
 @app.command()
@@ -168,10 +168,10 @@ def unpin(
     target: Target, id: CheckpointId, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 ) -> None:
     """Let a checkpoint be pruned again."""
-    _command(target, as_json, lambda client: client.unpin(id, wait))
+    _command(target, as_json, lambda client: client.unpin(id, wait=wait))
 
 
 @app.command()
 def stop(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
     """Take a checkpoint and end the daemon. `traind run` goes on from there."""
-    _command(target, as_json, lambda client: client.stop(wait))
+    _command(target, as_json, lambda client: client.stop(wait=wait))

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from traind.core import documents
 from traind.core.errors import DamageError
-from traind.core.manifest import Manifest, Origin
+from traind.core.manifest import Manifest, Origin, verify
 from traind.core.progress import Progress
 from traind.core.store import Store
 
@@ -36,6 +36,10 @@ def checkpoint_folder(identifier: str) -> str:
 
 def read_manifest(store: Store, identifier: str) -> Manifest:
     return documents.read(store, f"{checkpoint_folder(identifier)}/{_MANIFEST}", Manifest)
+
+
+def verify_checkpoint(store: Store, identifier: str) -> None:
+    verify(store, read_manifest(store, identifier))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL in sysexits.h: try again
 
+START_ANEW = "start a new run with another run_dir (and checkpoint.store, if that is set)"
+
 
 class TraindError(Exception):
     """A failure whose message is all that the user needs."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 Bytes = bytes | bytearray | memoryview
 
-PARTIAL_SUFFIX = ".partial"
+_PARTIAL_SUFFIX = ".partial"
 _DIRECT_FROM_BYTES = 1 << 20
 _thread = threading.local()
 
@@ -72,7 +72,7 @@ def write_file(
 ) -> None:
     """Write, sync, rename, then sync the folder: after a crash the file is whole or absent."""
     _make_folder(path.parent)
-    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{secrets.token_hex(8)}{_PARTIAL_SUFFIX}")
     try:
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
@@ -87,6 +87,11 @@ def write_file(
         with contextlib.suppress(OSError):
             partial.unlink()
     sync_folder(path.parent)
+
+
+def is_partial(path: Path) -> bool:
+    """Whether `write_file` is at work on it, or was interrupted."""
+    return path.name.startswith(".") and path.name.endswith(_PARTIAL_SUFFIX)
 
 
 def _write_all(descriptor: int, data: memoryview) -> None:

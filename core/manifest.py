@@ -63,7 +63,7 @@ class Shard(BaseModel):
 
 
 STREAM_READERS = "the ranks and workers that read the stream"
-"""A fact of a run that trains on an iterable dataset."""
+"""A fact of a run that trains on an iterable dataset. Manifests hold this very text."""
 
 
 class Origin(BaseModel):

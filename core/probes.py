@@ -23,7 +23,7 @@ class Histogram(BaseModel):
     counts: list[int]
     sum: float
     sum_of_squares: float
-    not_finite: int
+    nonfinite: int
 
 
 class Probe(BaseModel):

@@ -24,7 +24,8 @@ class Progress:
     bad_streak: int = 0
     """Batches in a row whose loss or gradient was not finite."""
     floor_step: int = 0
-    """Where the run was last extended or changed. A rollback goes no further back."""
+    """Where the run was last extended or changed, or the first step after `init_from`. It has a
+    checkpoint, and a rollback goes no further back."""
     finished: bool = False
     infinite_weights: list[str] = field(default_factory=list)
     """Those that the run started with, to forbid a transition, say. Any others are damage."""

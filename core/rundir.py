@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from traind.core.buckets.address import is_url
-from traind.core.errors import UsageError
+from traind.core.errors import START_ANEW, UsageError
 from traind.core.files import create_file, write_file
 
 TOKEN_VARIABLE = "TRAIND_TOKEN"
@@ -87,7 +87,7 @@ class RunDirectory:
             who = f" (pid {address.pid}, {address.url})" if address else ""
             raise UsageError(
                 f"another traind{who} is already running in {self.path}. "
-                "End it with `traind stop`, or set another run_dir."
+                f"End it with `traind stop`, or {START_ANEW}."
             ) from None
         except OSError as error:
             # Some cluster file systems have no locks. There the journal's fence stands alone.

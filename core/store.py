@@ -9,9 +9,9 @@ from typing import Protocol, TypeVar
 
 from traind.core.buckets.address import is_url, parse_address
 from traind.core.files import (
-    PARTIAL_SUFFIX,
     Bytes,
     create_file,
+    is_partial,
     read_into,
     read_once,
     sync_folder,
@@ -102,7 +102,7 @@ class FolderStore:
         def read() -> dict[str, int]:
             sizes = {}
             for path in _files_below(self._path(folder)):
-                if not path.name.endswith(PARTIAL_SUFFIX):
+                if not is_partial(path):
                     with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
                         sizes[path.relative_to(self._root).as_posix()] = path.stat().st_size
             return dict(sorted(sizes.items()))
@@ -114,7 +114,7 @@ class FolderStore:
 
     def discard_partial(self, folder: str) -> None:
         for path in _files_below(self._path(folder)):
-            if path.name.startswith(".") and path.name.endswith(PARTIAL_SUFFIX):
+            if is_partial(path):
                 path.unlink(missing_ok=True)
         for parent, _, _ in os.walk(self._path(folder), topdown=False):
             with contextlib.suppress(OSError):

@@ -8,11 +8,12 @@ from typing import Literal
 
 from traind.core import messages as m
 from traind.core import process
+from traind.core.errors import START_ANEW
+from traind.core.journal import Pause
 from traind.core.manifest import Reason
 from traind.core.progress import Progress
 from traind.daemon.cluster.protocol import CollectStacks, EndRanks
 from traind.daemon.crew import ask_all, start_ranks
-from traind.daemon.journal import Pause
 from traind.daemon.leader import Leader
 from traind.daemon.link import ChildDied
 from traind.daemon.policies import Watchdog
@@ -222,8 +223,8 @@ class Attempt:
         if (detours := self._plan.steering.detours) and not run.restarts:
             log.warning(
                 "after a rollback to step %d, this run leaves out the data from there to sample %d "
-                "of epoch %d. To train on all of it, start a new run with another run_dir",
-                *(detours[-1].step, detours[-1].position, detours[-1].epoch),
+                "of epoch %d. To train on all of it, %s",
+                *(detours[-1].step, detours[-1].position, detours[-1].epoch, START_ANEW),
             )
         for note in notes:
             log.warning("%s", note)

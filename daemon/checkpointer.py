@@ -9,11 +9,11 @@ from traind.core import retention
 from traind.core.catalog import Checkpoint, checkpoint_id, read_manifest
 from traind.core.config.changes import config_changes
 from traind.core.errors import DamageError, TraindError
+from traind.core.journal import FencedError, now
 from traind.core.manifest import Manifest, Reason, merge_shards, verify_sizes
 from traind.core.messages import Staged, Write, WriteFailed, Written
 from traind.core.progress import Progress
 from traind.daemon.crew import ask_all
-from traind.daemon.journal import FencedError, now
 from traind.daemon.link import ChildDied
 from traind.daemon.reuse import Reuse
 from traind.daemon.rollback import rollback_reach
@@ -60,6 +60,10 @@ class Checkpointer:
         task = asyncio.create_task(self._save(staged, reason, scale))
         self._track(task)
         return task
+
+    def sweep_soon(self) -> None:
+        """Delete what is forgotten. Nobody need wait for that."""
+        self._track(asyncio.create_task(self._sweep()))
 
     async def settle(self) -> None:
         while self._tasks:
@@ -136,7 +140,7 @@ class Checkpointer:
         log.info("checkpoint %s at step %d (%s)", checkpoint.id, staged.progress.step, reason)
         self._records.events.add("checkpoint", staged.progress.step, f"{checkpoint.id} ({reason})")
         await self._records.in_thread(self._forget_old)
-        self._track(asyncio.create_task(self._sweep()))  # nobody need wait for that
+        self.sweep_soon()
         return checkpoint
 
     async def _write_and_commit(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:

@@ -8,8 +8,8 @@ from collections.abc import Coroutine
 from typing import Any
 
 from traind.core.errors import BusyError, ConflictError, TraindError
+from traind.core.journal import Command, CommandEnded, CommandKind, Pause, Resume, now
 from traind.daemon import curation
-from traind.daemon.journal import Command, CommandKind, Finished, Pause, Resume, now
 from traind.daemon.orders import Answer, Orders
 from traind.daemon.run import ReturnWish, Run
 
@@ -24,7 +24,7 @@ class Commands:
     def __init__(self, run: Run, orders: Orders) -> None:
         self._run, self._orders = run, orders
         events = (entry.event for entry in run.records.journal.entries)
-        self._known = {e.command.id: e.command for e in events if isinstance(e, Finished)}
+        self._known = {e.command.id: e.command for e in events if isinstance(e, CommandEnded)}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def newest_first(self) -> list[Command]:
@@ -151,7 +151,7 @@ class Commands:
             if command.kind in ("lr", "pin", "unpin"):
                 log.info("%s, at step %d", text, command.step)
         if records.is_claimed and not run.fatal:
-            records.record(Finished(command=command))
+            records.record(CommandEnded(command=command))
             with contextlib.suppress(OSError, TraindError):  # a later flush will report the store
                 await asyncio.wait_for(asyncio.shield(self._flush()), _RECORDING_SECONDS)
 

@@ -4,10 +4,9 @@ import asyncio
 import secrets
 from pathlib import Path
 
-from traind.core.catalog import Checkpoint, commit_order, read_manifest
+from traind.core.catalog import Checkpoint, commit_order, verify_checkpoint
 from traind.core.errors import ConflictError, DamageError, NotFoundError, TraindError, UsageError
-from traind.core.manifest import verify
-from traind.daemon.journal import Command, CommandKind, End, Finished, Pin, Return, now
+from traind.core.journal import Command, CommandEnded, CommandKind, End, Pin, Rollback, now
 from traind.daemon.records import Records, read_records, run_apart
 
 
@@ -30,9 +29,8 @@ def abandoned_by(records: Records, target: Checkpoint) -> list[str]:
 
 async def check_intact(records: Records, target: Checkpoint) -> None:
     """Before the later ones are given up for it."""
-    store = records.store
     try:
-        await asyncio.to_thread(lambda: verify(store, read_manifest(store, target.id)))
+        await asyncio.to_thread(verify_checkpoint, records.store, target.id)
     except (DamageError, OSError) as error:
         raise TraindError(f"checkpoint {target.id} cannot be used: {error}") from None
 
@@ -42,7 +40,7 @@ async def go_back(records: Records, target: Checkpoint) -> None:
     find_checkpoint(records, target.id)  # a divergence may have given it up meanwhile
     step, abandoned = target.progress.step, abandoned_by(records, target)
     records.record(
-        Return(checkpoint=target.id, step=step, lr_scale=target.lr_scale, abandoned=abandoned)
+        Rollback(checkpoint=target.id, step=step, lr_scale=target.lr_scale, abandoned=abandoned)
     )
     await records.in_thread(lambda: records.catalog.abandon(abandoned))
     records.rewind(step)
@@ -68,7 +66,7 @@ def curate_stored(path: Path, kind: CommandKind, identifier: str) -> Command:
             end = end.model_copy(update={"state": state, "error": None})
         else:
             await pin(records, target, kind == "pin")
-        records.record(Finished(command=command))
+        records.record(CommandEnded(command=command))
         await records.flush()
         await records.in_thread(records.sweep)
         if kind == "rollback":

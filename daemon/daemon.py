@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from traind.core.config.loading import Config
 from traind.core.errors import EXIT_PREEMPTED, StoreError, TraindError
+from traind.core.journal import FencedError
 from traind.core.rundir import Address, RunDirectory, StoreLink
 from traind.core.store import open_store
 from traind.daemon.cluster.election import Election, Ended, Follow, Lead
@@ -21,7 +22,6 @@ from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
 from traind.daemon.commands import Commands
 from traind.daemon.departure import Departure
 from traind.daemon.events import Level
-from traind.daemon.journal import FencedError
 from traind.daemon.leader import Leader
 from traind.daemon.log_tap import tapping_log
 from traind.daemon.node import Node

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from traind.core import documents
 from traind.core.errors import DamageError, well_formed
+from traind.core.journal import now
 from traind.core.store import Store
-from traind.daemon.journal import now
 
 FOLDER = "events"
 EventKind = Literal["checkpoint", "restart", "command", "failure", "state", "log"]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 
 from traind.core.errors import TraindError
+from traind.core.journal import Evaluate, FencedError, Rescale
 from traind.core.manifest import STREAM_READERS, Reason
 from traind.core.messages import (
     SLOTS,
@@ -19,7 +20,6 @@ from traind.core.messages import (
 from traind.core.steering import Place
 from traind.daemon.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
 from traind.daemon.cluster.roster import Member
-from traind.daemon.journal import Evaluate, FencedError, Rescale
 from traind.daemon.node import Node
 from traind.daemon.orders import Answer, Orders
 from traind.daemon.policies import SnapshotClock

@@ -8,16 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from traind.core import documents
+from traind.core import documents, journal
 from traind.core.catalog import Catalog, commit_order
+from traind.core.config.loading import Config
 from traind.core.errors import StoreError, TraindError, UsageError
+from traind.core.journal import Decision, End, Journal, OvertakenError, Start, Takeover
 from traind.core.probes import ProbeSet, probe_key, stored_probes
 from traind.core.rundir import RunDirectory, StoreLink
 from traind.core.store import Store, open_store
-from traind.daemon import events, journal
+from traind.daemon import events
 from traind.daemon.events import Events
 from traind.daemon.history.history import History
-from traind.daemon.journal import Decision, End, Journal, OvertakenError, Start, Takeover
 from traind.daemon.tensorboard import TensorBoard
 
 log = logging.getLogger("traind")
@@ -102,6 +103,9 @@ class Records:
         """All changes to the store, except the writer's, are made in one thread and in order."""
         return await asyncio.wrap_future(self._thread.submit(work))
 
+    def link_directory(self) -> None:
+        self.directory.link_store(StoreLink(self.run_id, self.store.location()))
+
     def tidy(self) -> None:
         """Remove what failed or interrupted writes left. The writer must be at rest."""
         self._is_tidy = False  # if the store is away, the flush before the next write does it
@@ -145,7 +149,7 @@ class Records:
         elif not self._is_tidy:
             self.tidy()
         self.journal.flush()
-        self.directory.link_store(StoreLink(self.run_id, self.store.location()))
+        self.link_directory()
         self.history.flush(self.journal.check_fence)
         self.events.flush()
         for place, probes in self.unwritten_probes.copy().items():
@@ -167,7 +171,9 @@ def read_records(path: Path) -> Records:
     directory = RunDirectory(path)
     link = directory.store_link()
     if not path.is_dir():
-        raise UsageError(f"{path} is not a run directory")
+        usual = path.parent / "runs" / path.stem
+        hint = f"; did you mean {usual}?" if path.is_file() and usual.is_dir() else ""
+        raise UsageError(f"{path} is not a run directory{hint}")
     records = _open(directory, link.store if link else directory.default_store, None)
     if records.is_empty:
         inside = sorted(str(found.parent) for found in path.glob("runs/*/run.json"))
@@ -175,6 +181,15 @@ def read_records(path: Path) -> Records:
         where = f"its store {link.store} is missing or empty" if link else "it holds no run"
         raise UsageError(f"{path}: {where}{hint}")
     return records
+
+
+def find_records(config: Config) -> Records | None:
+    """For looking at a config's run, if it has begun. On a new machine only the store knows."""
+    directory = RunDirectory(config.run_dir)
+    if directory.store_link():
+        return read_records(config.run_dir)
+    records = _open(directory, config.store or directory.default_store, None)
+    return None if records.is_empty else records
 
 
 def open_records(directory: RunDirectory, location: str) -> Records:

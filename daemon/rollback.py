@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from traind.core.config.schema import RecoveryConfig
+from traind.core.journal import Diversion
 from traind.core.progress import Progress
 from traind.core.steering import Detour
-from traind.daemon.journal import Rollback
 
 
 def plan_rollback(
-    failed: Progress, earlier: Sequence[Rollback], recovery: RecoveryConfig
+    failed: Progress, earlier: Sequence[Diversion], recovery: RecoveryConfig
 ) -> Detour | None:
     """`failed` is placed just past the last bad batch. Returns `None` if it is time to give up.
 
@@ -24,7 +24,7 @@ def plan_rollback(
     if repeats >= recovery.max_rollbacks:
         return None
     target = max(failed.floor_step, failed.step - recovery.rollback_steps * (1 << repeats))
-    return Detour(target, failed.epoch, failed.position)
+    return Detour(min(target, failed.step), failed.epoch, failed.position)
 
 
 def rollback_reach(recovery: RecoveryConfig) -> int:

@@ -10,17 +10,19 @@ from typing import Any, Literal
 from traind.core.catalog import Checkpoint
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError, well_formed
+from traind.core.journal import Failure, FailureKind, Outcome, now
 from traind.core.manifest import Manifest
 from traind.core.progress import Progress
 from traind.daemon.accounting import Goodput, Throughput
 from traind.daemon.cluster.roster import Member, Roster
 from traind.daemon.departure import Departure
-from traind.daemon.journal import Failure, FailureKind, Outcome, now
 from traind.daemon.node import Node
 from traind.daemon.records import Records
 from traind.daemon.tensorboard import TensorBoard
 
 log = logging.getLogger("traind")
+
+_OUTAGE_SECONDS = 3.0
 
 Phase = Literal["starting", "running", "paused", "recovering"]
 State = Literal[Phase, "draining", Outcome]
@@ -119,11 +121,22 @@ class Run:
     ) -> None:
         step = self.progress.step
         message, traceback = well_formed(message), traceback and well_formed(traceback)
+        is_news = not (self.last_error and self.last_error.traceback == traceback)
         self.last_error = Failure(
             kind=kind, message=message, step=step, time=now(), rank=rank, traceback=traceback
         )
         self.records.events.add("failure", step, message, "warning")
-        log.warning("%s", f"{message}\n{traceback.rstrip()}" if traceback else message)
+        log.warning("%s", f"{message}\n{traceback.rstrip()}" if traceback and is_news else message)
+
+    def fail(self, kind: FailureKind, error: TraindError) -> TraindError:
+        """Returns the error that ends the run, for the caller to raise."""
+        step = self.progress.step
+        self.last_error = Failure(kind=kind, message=str(error), step=step, time=now())
+        return error
+
+    async def wait_for_store(self, cause: str) -> None:
+        self.note_failure("storage", f"{cause}; waiting for the store")
+        await self.unless_leaving(asyncio.sleep(_OUTAGE_SECONDS))
 
     def clear_failure(self, kind: FailureKind) -> None:
         if self.last_error and self.last_error.kind == kind:

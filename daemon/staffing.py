@@ -5,6 +5,7 @@ import logging
 import time
 
 from traind.core.errors import TraindError
+from traind.core.journal import FencedError
 from traind.core.progress import Progress
 from traind.core.steering import place_of
 from traind.daemon.cluster.roster import Member
@@ -82,8 +83,10 @@ class Staffing:
             log.info("rolled back to checkpoint %s at step %d", wish.target.id, progress.step)
             self._leader.slots.drop_after(-1)
             run.progress, run.furthest_step, run.has_rolled_back = progress, progress.step, True
-            with contextlib.suppress(OSError):  # replayed steps replace most of them anyway
+            with contextlib.suppress(OSError, FencedError):  # the command meets these too
                 await run.records.in_thread(lambda: run.records.drop_probes_after(progress.step))
+                await run.records.flush()  # the decision is durable before anything goes
+                self._leader.checkpointer.sweep_soon()
         run.wanted_return = None
         run.wake()
 

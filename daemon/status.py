@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, PlainSerializer
 
 from traind.core.catalog import Checkpoint
+from traind.core.journal import Failure
 from traind.core.progress import Progress
 from traind.daemon.accounting import Goodput
-from traind.daemon.journal import Failure
 from traind.daemon.records import Records
 from traind.daemon.run import Run, State
 

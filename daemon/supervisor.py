@@ -1,40 +1,36 @@
 """The daemon's main line: keep ranks training until the run ends, then end it with a checkpoint."""
 
 import asyncio
+import contextlib
 import logging
 import time
 
-from traind.core.catalog import Checkpoint, read_manifest
 from traind.core.config.changes import config_changes, refusal
 from traind.core.errors import (
     EXIT_FAILED,
     EXIT_OK,
     EXIT_PREEMPTED,
-    DamageError,
+    START_ANEW,
     TraindError,
     UsageError,
 )
-from traind.core.manifest import verify
-from traind.core.messages import Diverged, FromCheckpoint, Plan
-from traind.daemon.attempt import Attempt, Broke
-from traind.daemon.journal import (
+from traind.core.journal import (
     End,
-    Failure,
     FailureKind,
     Outcome,
     OvertakenError,
-    Rollback,
-    now,
 )
+from traind.core.messages import Diverged, FromCheckpoint, Plan
+from traind.daemon.attempt import Attempt, Broke
+from traind.daemon.damage import is_intact, set_aside
+from traind.daemon.divergence import roll_back
 from traind.daemon.leader import Leader
 from traind.daemon.policies import Restarts
-from traind.daemon.rollback import plan_rollback
 from traind.daemon.run import Run
 from traind.daemon.staffing import Staffing
 
 log = logging.getLogger("traind")
 
-_OUTAGE_SECONDS = 3.0
 _EXIT_CODES = {"finished": EXIT_OK, "stopped": EXIT_OK, "preempted": EXIT_PREEMPTED}
 
 
@@ -74,8 +70,12 @@ class Supervisor:
         try:
             if await self._is_finished_already():
                 log.info(
-                    "the run finished at step %d; raise its length to go on", run.progress.step
+                    "the run finished at step %d. Raise train.epochs or train.max_steps to go on, "
+                    "or %s",
+                    *(run.progress.step, START_ANEW),
                 )
+                with contextlib.suppress(OSError):  # `export` finds the store by it
+                    self._records.link_directory()
                 return "finished", EXIT_OK
             await self._train()
         except TraindError as raised:
@@ -108,7 +108,8 @@ class Supervisor:
             if run.fatal:
                 raise run.fatal
             if isinstance(ending, Diverged):
-                await self._roll_back(ending)
+                await roll_back(run, leader, ending)
+                self._restarts = Restarts(self._recovery.max_restarts)
             elif await self._finishes():
                 return
             elif isinstance(ending, Broke):
@@ -151,17 +152,16 @@ class Supervisor:
             run.restarts += 1
             return
         if broke.kind == "damage" and isinstance(plan.resume, FromCheckpoint):
-            self._note_damage(plan.resume.id, broke.message)
+            await set_aside(run, plan.resume.id, broke.message)
             return
         if broke.kind == "storage" and (self._has_trained or run.roster.most > 1):
-            run.note_failure("storage", f"{broke.message}; waiting for the store")
-            await run.unless_leaving(asyncio.sleep(_OUTAGE_SECONDS))
+            await run.wait_for_store(broke.message)
             return
         if self._has_trained and self._turns_newcomer_away(broke):
             return
         # What built once and fails now is no mistake in the config, but a fault that may pass.
         if broke.kind == "usage" and (was_ready or not self._has_trained):
-            raise self._failure("config", UsageError(broke.message))
+            raise run.fail("config", UsageError(broke.message))
         kind: FailureKind = "hang" if broke.kind == "hang" else "crash"
         run.note_failure(kind, broke.message, broke.rank, broke.traceback)
         if run.leaving:
@@ -185,45 +185,11 @@ class Supervisor:
         member.dismiss("failed")
         return True
 
-    async def _roll_back(self, diverged: Diverged) -> None:
-        run, records, failed = self._run, self._records, diverged.progress
-        cause = f"after step {failed.step} {diverged.cause}"
-        if diverged.action == "fail":
-            raise self._failure("divergence", TraindError(cause))
-        detour = plan_rollback(failed, records.journal.rollbacks, self._recovery)
-        if detour is None:
-            tries = self._recovery.max_rollbacks
-            raise self._failure(
-                "divergence", TraindError(f"{cause}; {tries} rollbacks did not help")
-            )
-        run.phase = "recovering"
-        run.goodput.switch("recovering")
-        await self._leader.checkpointer.settle()
-        checkpoints = records.catalog.checkpoints
-        bases = [entry for entry in checkpoints if entry.progress.step <= detour.step]
-        while bases and not await self._is_intact(bases[-1]):
-            bases.pop()
-            if not bases:
-                cause += f", and no checkpoint up to step {detour.step} is intact"
-                raise self._failure("divergence", TraindError(cause))
-
-        abandoned = [entry.id for entry in checkpoints if entry.progress.step > detour.step]
-        abandoned += [id for id, step in records.catalog.unswept.items() if step > detour.step]
-        abandoned += [] if bases else list(records.catalog.damaged)
-        records.record(Rollback(failed_step=failed.step, detour=detour, abandoned=abandoned))
-        await records.in_thread(lambda: records.catalog.abandon(abandoned))
-        run.has_rolled_back = True
-        self._leader.slots.drop_after(detour.step)
-        self._leader.flush_soon()
-        self._restarts = Restarts(self._recovery.max_restarts)
-        run.furthest_step = detour.step
-        run.note_failure("divergence", f"{cause}: rolling back to step {detour.step}")
-
     async def _is_finished_already(self) -> bool:
         """It also refuses a changed config, before anything slow is started."""
         run, catalog = self._run, self._records.catalog
         for identifier in catalog.damaged.keys() - catalog.set_aside:
-            self._note_damage(identifier, catalog.damaged[identifier])
+            await set_aside(run, identifier, catalog.damaged[identifier])
         if (newest := catalog.newest) is None:
             self._refuse_to_start_over()
             return False
@@ -231,38 +197,14 @@ class Supervisor:
         if changes and not run.accept_changes:
             raise refusal(run.config.source.file, newest.progress.step, changes)
         done = newest.progress.finished and newest.progress.has_reached(run.config.settings.train)
-        return done and not changes and await self._is_intact(newest)
-
-    async def _is_intact(self, checkpoint: Checkpoint) -> bool:
-        store = self._records.store
-        try:
-            await self._records.in_thread(
-                lambda: verify(store, read_manifest(store, checkpoint.id))
-            )
-        except DamageError as error:
-            self._note_damage(checkpoint.id, str(error))
-            return False
-        except OSError as error:
-            raise TraindError(f"cannot read checkpoint {checkpoint.id}: {error}") from None
-        return True
-
-    def _note_damage(self, identifier: str, cause: str) -> None:
-        self._records.catalog.found_damaged(identifier, cause)
-        self._run.note_failure(
-            "damage", f"checkpoint {identifier} is damaged and set aside: {cause}"
-        )
+        return done and not changes and await is_intact(run, newest)
 
     def _refuse_to_start_over(self) -> None:
         if self._records.catalog.damaged:
             raise TraindError(
                 f"every checkpoint in {self._records.store.location()} is damaged, so the run "
-                "cannot resume. Restore the files, or start a new run with another run_dir."
+                f"cannot resume. Restore the files, or {START_ANEW}."
             )
-
-    def _failure(self, kind: FailureKind, error: TraindError) -> TraindError:
-        run = self._run
-        run.last_error = Failure(kind=kind, message=str(error), step=run.progress.step, time=now())
-        return error
 
     def _say_how_it_ended(
         self, outcome: Outcome, error: TraindError | None, unsaved: TraindError | None

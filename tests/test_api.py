@@ -77,13 +77,16 @@ def test_checkpoints_are_listed_newest_first(held):
     assert listed[0]["bytes"] == sum(path.stat().st_size for path in files if path.is_file())
 
 
-@pytest.mark.parametrize("route", ["checkpoints", "pause", "resume", "stop"])
 @pytest.mark.parametrize("header", [None, "Bearer wrong", "Bearer ", "Basic {token}", "Bearer é"])
-def test_commands_need_the_token(held, route, header):
+def test_commands_need_the_token(held, header):
     token = held.authorization["Authorization"].split()[1]
     headers = {"Authorization": header.format(token=token).strip().encode()} if header else {}
-    response = held.http.post(f"{held.url}/v1/{route}?wait=0", headers=headers)
-    assert (response.status_code, response.headers["content-type"]) == (401, PROBLEM)
+    paths = held.get("/openapi.json")["paths"]
+    commands = [(method, path) for path in paths for method in paths[path] if method != "get"]
+    assert {method for method, _ in commands} == {"post", "put", "delete"}
+    for method, path in commands:
+        response = held.http.request(method, f"{held.url}{path}?wait=0", headers=headers)
+        assert (response.status_code, response.headers["content-type"]) == (401, PROBLEM), path
     assert held.status()["state"] == "running"
 
 

@@ -1,5 +1,7 @@
 """Values that are not finite never reach the weights or a checkpoint."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import toy
@@ -149,3 +151,22 @@ def test_a_rollback_to_a_checkpoint_from_before_an_accepted_change(make_project)
     output = project.run("optimizer.lr=0.02")
     assert "rolling back to step 5" in output
     assert "4 batches were skipped" in output
+
+
+@pytest.mark.parametrize("harm", [None, "damaged"])
+def test_a_rollback_never_needs_init_from_again(make_project, harm):
+    changes = {"data.train.size": 120, "data.train.poisoned": [50], "init_from.path": "first.pt"}
+    project = make_project(changes | {"recovery.on_nonfinite": "rollback"})
+    torch.save(train_by_hand(0)[0], project.folder / "first.pt")
+    project.plant("update-5", "SIGTERM")
+    project.run("checkpoint.keep_last=1", expect=75)
+    (project.folder / "first.pt").unlink()
+    assert project.checkpoint_steps() == [5, 1]
+    if harm:
+        next(Path(project.checkpoints()[1]["location"]).rglob("batched/*")).write_bytes(b"")
+        assert "no checkpoint up to step 1 is intact" in project.run(expect=1)
+        assert 5 in project.checkpoint_steps()
+    else:
+        assert "rolling back to step 1" in project.run()
+        expected, _ = train_by_hand(10, size=120, leave_out=range(1, 9))
+        assert_same_weights(project.weights(), expected)

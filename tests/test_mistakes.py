@@ -1,5 +1,6 @@
 """A user's mistake: exit 2, the file, the key and the cause, and nothing harmed."""
 
+import json
 import shutil
 
 import pytest
@@ -81,6 +82,14 @@ def test_the_store_alone_is_enough_and_a_lost_one_is_not_taken_for_empty(
     shutil.rmtree(project.run_dir)
     assert "resumed at step 5 " in project.run()
     assert project.status()["run_id"] == run_id
+    assert_same_run(project, uninterrupted(RANDOM))
+
+    shutil.rmtree(project.run_dir)
+    hook = "hooks=[{_target_: extras.Diary}]"
+    evaluated = json.loads(project.cli("eval", project.file, hook, "--json"))
+    assert evaluated["val/loss"] == uninterrupted(RANDOM).status()["metrics"]["val/loss"]
+    assert (project.folder / "hooks").read_text().startswith("diary val before_run 10")
+    assert "the run finished at step 10" in project.run()
     assert_same_run(project, uninterrupted(RANDOM))
 
 

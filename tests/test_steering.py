@@ -93,6 +93,7 @@ def test_a_rollback_gives_up_the_future_for_good_and_a_pin_keeps_its_target(make
     assert client.rollback(target).step == 2
     assert (client.status().step, client.lr().scale) == (2, 1)
     assert client.history("train/loss").steps == [1, 2]
+    daemon.wait_for(lambda: not (project.store / "checkpoints" / later).exists())
     daemon.wait_for_state("paused")
     client.pause(release=True)
     daemon.post("evaluate", 409)

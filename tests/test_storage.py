@@ -82,24 +82,26 @@ def test_files_are_synced_before_the_commit_and_the_commit_before_any_pruning(ma
     changes = {"checkpoint.every_steps": 5, "checkpoint.keep_last": 1, "cluster.ranks_per_node": 2}
     project = make_project(changes | {"model._target_": "toy.Ballasted"})
     trace = project.folder / "trace"
-    calls = "trace=write,fsync,/^rename,/^unlink,/^mkdir"
+    calls = "trace=/^p?write,fsync,/^rename,/^unlink,/^mkdir"
     project.start(
         prefix=["strace", "-fy", "--seccomp-bpf", "-z", "-e", calls, "-o", trace]
     ).finish()
 
-    unsynced, published, commits = set(), set(), []
+    written, unsynced, published, commits = set(), set(), set(), []
     for line in trace.read_text().splitlines():
-        call = re.match(r"\d+ +(write|fsync|rename|unlink|mkdir)", line)
+        call = re.match(r"\d+ +p?(write|fsync|rename|unlink|mkdir)", line)
         paths = [Path(p) for p in re.findall(rf'({re.escape(str(project.store))}[^">]*)[">]', line)]
         if not call or not paths or (call[1] == "write" and f"<{project.store}" not in line):
             continue
         if call[1] == "write":
+            written.add(paths[0])
             unsynced.add(paths[0])
         elif call[1] == "fsync":
             unsynced.discard(paths[0])
         elif call[1] == "mkdir" and paths[0] != project.store:
             unsynced.add(paths[0].parent)
         elif call[1] == "rename":
+            assert paths[0] in written, f"the trace has no write for {line}"
             assert paths[0] not in unsynced, f"renamed before its fsync: {line}"
             if paths[1].name == "manifest.json":
                 assert not unsynced, f"committed before these were durable: {unsynced}"
@@ -147,6 +149,25 @@ def test_a_daemon_that_was_replaced_cannot_commit(make_project):
     stale.send(signal.SIGTERM)
     assert "another traind has taken over" in stale.finish(1)
     assert second.checkpoints() == before
+
+
+def test_a_daemon_that_is_replaced_in_mid_write_does_not_commit(make_project):
+    first = make_project(ENDLESS)
+    first.slow_down()
+    stale = first.start()
+    stale.wait_for_step(1)
+    saved = stale.post("checkpoints")["step"]
+    writer = stale.hold_writer()
+    stale.wait_for_step(saved + 1)
+    segments = len(list(first.store.glob("history/*.json")))
+    stale.post("checkpoints", expect=202, wait=0)
+    stale.wait_for(lambda: len(list(first.store.glob("history/*.json"))) > segments)
+    second = make_project({"checkpoint.store": str(first.store), "train.max_steps": saved + 1})
+    second.run()
+    manifests = sorted(first.store.rglob("manifest.json"))
+    writer.resume()
+    assert "another traind has taken over" in stale.finish(1)
+    assert sorted(first.store.rglob("manifest.json")) == manifests
 
 
 def test_under_a_tight_cgroup_limit_one_buffer_does(make_project, uninterrupted):

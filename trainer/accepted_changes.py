@@ -9,7 +9,7 @@ from traind.core.config.reader import KeyPath, dotted
 from traind.core.manifest import STREAM_READERS
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.job import Job
-from traind.trainer.optimizers import config_prefix
+from traind.trainer.optimizer_building import config_prefix
 from traind.trainer.tracebacks import summary
 
 _STREAM_KEYS = ("data.train", "data.batch_size", "data.micro_batch_size", "data.split_stream")

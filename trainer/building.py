@@ -25,7 +25,7 @@ from traind.trainer.job import Job
 from traind.trainer.metrics import EpochMeans
 from traind.trainer.modes import Modes
 from traind.trainer.optimization import LentOptimizers, Optimization
-from traind.trainer.optimizers import build_optimizers
+from traind.trainer.optimizer_building import build_optimizers
 from traind.trainer.parallel import Passes, ReplicatedPasses
 from traind.trainer.seeding import seed_plainly
 from traind.trainer.snapshot.copier import Copier

@@ -1,5 +1,6 @@
 """The ways in which a config or a model can say what a step is."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,6 +15,10 @@ from traind.core.config.schema import DEFAULT_OPTIMIZER, Settings
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.features.lightning import Lightning
 from traind.trainer.instantiate import Builder
+from traind.trainer.snapshot.codec import dtype_name
+
+ONLY_THE_LOSS = "A step only computes the loss: traind calls zero_grad, backward and the optimizer"
+_SHOWN_ITEMS = 8
 
 
 class StepMistake(Exception):
@@ -50,6 +55,8 @@ def choose_steps(
         if (function := builder.function(key, spec)) is None:
             return None
         objects[name] = function
+        if cause := _misfit(function):
+            raise builder.error(key, cause)
         return Step(lambda model, batch: function(model, batch.data), key)
 
     main = function_step("step", ("step",), settings.step)
@@ -72,6 +79,18 @@ def choose_steps(
         train[name] = Step(step.call, step.key, named.loss)
     distinct = {step.call: step for step in train.values()}
     return Steps(train, [evaluation] if evaluation else list(distinct.values()), objects)
+
+
+def _misfit(function: Callable[..., Any]) -> str | None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+    with contextlib.suppress(TypeError):
+        if list(signature.bind(None, None).arguments) != ["batch", "model"]:
+            return None
+    names = ", ".join(signature.parameters)
+    return f"it takes ({names}), but is called as step(model, batch). {ONLY_THE_LOSS}"
 
 
 def _criterion_step(criterion: Any, model: nn.Module, batch: MicroBatch) -> dict[str, Any]:
@@ -102,8 +121,33 @@ def _keyword_step(model: nn.Module, batch: MicroBatch) -> Any:
             "set `step`, or `criterion` for (inputs, targets) batches. With neither, traind calls "
             f"model(**batch), which needs a mapping, and the batch is {describe(batch.data)}"
         )
-    returned = model(**batch.data)
+    try:
+        returned = model(**batch.data)
+    except TypeError as error:
+        if "forward()" not in str(error) or not _refuses_keywords(model, batch.data):
+            raise
+        raise StepMistake(
+            f"set `step`. With no step or criterion, traind calls model(**batch), and {error}"
+        ) from None
     return returned[0] if isinstance(returned, tuple) and returned else returned
+
+
+def _refuses_keywords(model: nn.Module, keywords: Mapping[str, Any]) -> bool:
+    with contextlib.suppress(TypeError):
+        inspect.signature(model.forward).bind(**keywords)
+        return False
+    return True
+
+
+def outline(data: Any) -> str:
+    """The types and shapes in a batch, such as `[float32[8, 4], int64[8]]`."""
+    if isinstance(data, torch.Tensor):
+        return dtype_name(data.dtype) + ("" if data.is_nested else str(list(data.shape)))
+    if isinstance(data, Mapping) and len(data) <= _SHOWN_ITEMS:
+        return "{" + ", ".join(f"{key}: {outline(item)}" for key, item in data.items()) + "}"
+    if isinstance(data, list | tuple) and len(data) <= _SHOWN_ITEMS:
+        return f"[{', '.join(map(outline, data))}]"
+    return type(data).__name__
 
 
 def describe(value: Any) -> str:

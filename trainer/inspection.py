@@ -69,17 +69,21 @@ def evaluate_job(
         job = build_job(
             config, group, device, data, copy.deepcopy(saved.progress), for_training=False
         )
+        job.hooks.call("before_run", job.task.model, splits[0])
         wanted = {n for n in job.registry.names if n.partition(".")[0] not in _FOR_TRAINING_ONLY}
         state = saved.load_components(wanted & saved.components)
-        load_state(job, state, anew=job.registry.names - wanted)
+        new_hooks = job.hooks.states.keys() - saved.components
+        load_state(job, state, anew=(job.registry.names - wanted) | new_hooks)
     else:
         notes: list[str] = []
         init = Init(config, group, notes)
         job = build_job(
             config, group, device, data, Progress(), init.load_weights, for_training=False
         )
+        job.hooks.call("before_run", job.task.model, splits[0])
         print(*notes, sep="\n", end="\n" if notes else "")
     metrics: dict[str, float] = {}
+    job.hooks.take_logged()
     for split in splits:
         metrics |= evaluate(job, split, lambda: None) | job.hooks.take_logged()
     return metrics

@@ -38,7 +38,7 @@ class Builder:
         for name in RUN_VALUES:
             for key in [] if name in self.run_values else self._config.keys_that_use(name):
                 if key[: len(path)] == path:
-                    raise self._error(key, f"${{{name}}} is not known: data.train has no length")
+                    raise self.error(key, f"${{{name}}} is not known: data.train has no length")
         spec = self._config.resolved(path, spec, self.run_values)
         for key, name in leaves(spec, path):
             if key[-1] == "_target_":
@@ -57,15 +57,16 @@ class Builder:
 
     def expect(self, path: KeyPath, built: Any, fits: bool, wanted: str) -> None:
         if not fits:
-            raise self._error(path, f"it gave a {type(built).__name__}, which is not {wanted}")
+            raise self.error(path, f"it gave a {type(built).__name__}, which is not {wanted}")
 
     def locate(self, path: KeyPath, name: Any) -> Callable[..., Any]:
         """The class or function with this dotted name."""
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
-            raise self._error(path, f"{name!r} is not a dotted name such as module.Class")
+            example = "module.Class; for Net in the file nets.py, write nets.Net"
+            raise self.error(path, f"{name!r} is not a dotted name such as {example}")
         head, *rest = name.split(".")
         if not rest and not hasattr(builtins, head):
-            raise self._error(path, f"'{name}' needs its module in front, as in module.{name}")
+            raise self.error(path, f"'{name}' needs its module in front, as in module.{name}")
         found: Any = self._import(path, head) if rest else getattr(builtins, head)
         for depth, part in enumerate(rest, start=1):
             parent = ".".join([head, *rest][:depth])
@@ -74,10 +75,13 @@ class Builder:
             if not hasattr(found, part):
                 file = f" ({found.__file__})" if getattr(found, "__file__", None) else ""
                 hint = suggestion(part, dir(found))
-                raise self._error(path, f"{parent}{file} has no '{part}'{hint}")
+                own = self._config.folder / f"{parent}.py"
+                if own.exists() and str(own) not in file:
+                    hint = f". That module hides your {own.name}: rename your file"
+                raise self.error(path, f"{parent}{file} has no '{part}'{hint}")
             found = getattr(found, part)
         if not callable(found):
-            raise self._error(path, f"{name} is not a class or a function")
+            raise self.error(path, f"{name} is not a class or a function")
         located: Callable[..., Any] = found
         return located
 
@@ -95,7 +99,7 @@ class Builder:
             hint = suggestion(module, [file.stem for file in folder.glob("*.py")])
             hint = install_hint(module) or hint
             cause = f"no module named '{module}' in {folder} or among the installed packages{hint}"
-            raise self._error(path, cause) from None
+            raise self.error(path, cause) from None
 
     def _value(self, path: KeyPath, value: Any, given: Mapping[str, Any]) -> Any:
         if isinstance(value, dict) and "_target_" in value:
@@ -120,11 +124,14 @@ class Builder:
         if not first and wanted in given and wanted not in spec:
             first = (given[wanted],)
         if not isinstance(spec.get("_args_", []), list):
-            raise self._error((*path, "_args_"), "should be a list")
+            raise self.error((*path, "_args_"), "should be a list")
         if not isinstance(spec.get("_partial_", False), bool):
-            raise self._error((*path, "_partial_"), "should be true or false")
+            raise self.error((*path, "_partial_"), "should be true or false")
         named = {key: value for key, value in spec.items() if key not in _SPECIAL_KEYS}
         self._check_arguments(path, name, parameters, named)
+        if first and wanted in named:
+            cause = "traind passes this itself. Remove it, and put the settings beside _target_"
+            raise self.error((*path, wanted), cause)
 
         arguments = [*first, *self._value((*path, "_args_"), spec.get("_args_", []), given)]
         keywords = self._value(path, named, given)
@@ -150,7 +157,7 @@ class Builder:
             if key not in parameters and not takes_any:
                 hint = suggestion(str(key), [*parameters, *_SPECIAL_KEYS])
                 hint = hint or f"; it takes {', '.join(parameters) or 'none'}"
-                raise self._error((*path, key), f"{name} has no such argument{hint}")
+                raise self.error((*path, key), f"{name} has no such argument{hint}")
             # Many constructors accept text in place of a number, and fail only hours later.
             if isinstance(value, str) and key in parameters and _wants_number(parameters[key]):
                 shown = self._config.templates.get((*path, key), value)
@@ -158,16 +165,18 @@ class Builder:
                 wanted = (
                     "true or false" if isinstance(parameters[key].default, bool) else "a number"
                 )
-                raise self._error((*path, key), f"{name} needs {wanted}, not {shown!r}{hint}")
+                raise self.error((*path, key), f"{name} needs {wanted}, not {shown!r}{hint}")
 
     def _failure(self, path: KeyPath, what: str, error: BaseException) -> UsageError:
         trace = user_traceback(error)
         hint = install_hint(error.name) if isinstance(error, ModuleNotFoundError) else ""
-        return self._error(
-            path, f"{what}: {summary(error)}{hint}" + (f"\n{trace}" if trace else "")
-        )
+        if isinstance(error, SystemExit):
+            hint = '. Put script code, such as argparse, under `if __name__ == "__main__":`'
+        elif re.search("not compiled with CUDA|no NVIDIA driver", str(error)):
+            hint = ". Leave out .cuda(): traind moves the model and the batches to train.device"
+        return self.error(path, f"{what}: {summary(error)}{hint}" + (f"\n{trace}" if trace else ""))
 
-    def _error(self, path: KeyPath, cause: str) -> UsageError:
+    def error(self, path: KeyPath, cause: str) -> UsageError:
         return self._config.source.error(path, cause.rstrip())
 
 

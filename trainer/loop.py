@@ -96,7 +96,8 @@ def _validation_is_due(job: Job) -> bool:
 
 def _checkpoint_for_step(job: Job) -> Reason | None:
     policy = job.settings.checkpoint
-    if retention.is_milestone_step(job.progress, policy):
+    is_floor = job.progress.step == job.progress.floor_step
+    if is_floor or retention.is_milestone_step(job.progress, policy):
         return "milestone"
     return "steps" if is_multiple(job.progress.step, policy.every_steps) else None
 

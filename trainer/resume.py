@@ -4,10 +4,11 @@ import copy
 from typing import Any
 
 import torch
+from torch import nn
 
 from traind.core.config.changes import config_changes, fact_changes, refusal
 from traind.core.config.loading import Config
-from traind.core.errors import UsageError
+from traind.core.errors import START_ANEW, UsageError
 from traind.core.progress import Progress
 from traind.trainer.accepted_changes import adapt_state
 from traind.trainer.buffer_guard import all_finite
@@ -35,6 +36,7 @@ def start_job(
         init = Init(config, group, notes)
         job = build_job(config, group, device, data, init.progress(data), init.load_weights)
         init.continue_run(job)
+        job.progress.floor_step = job.progress.step + 1  # the file may be gone by a rollback
     else:
         job = build_job(config, group, device, data, Progress())
     if not saved:
@@ -45,7 +47,7 @@ def start_job(
     job.hooks.take_logged()
     job.note({})
     job.registry.capture(group.rank, group.size)  # what cannot be saved even now fails at once
-    return job, (*notes, *_stream_notes(job))
+    return job, (*notes, *_stream_notes(job), *_loose_layers(job.task.model))
 
 
 def _resume(
@@ -97,9 +99,24 @@ def load_state(job: Job, state: dict[str, Any], anew: set[str]) -> None:
                 raise
             cause = (
                 f"it does not fit the checkpoint at step {job.progress.step}: {error}\n"
-                "Undo the change to its code or config, or start a new run with another run_dir."
+                f"Undo the change to its code or config, or {START_ANEW}."
             )
             raise job.config.source.error((name.split(".")[0],), cause) from None
+
+
+def _loose_layers(model: nn.Module) -> list[str]:
+    """Torch does not find those in a plain list or dict."""
+    known, notes = set(map(id, model.parameters())), []
+    for prefix, module in model.named_modules(prefix="model"):
+        for name, value in vars(module).items():
+            items = value.values() if type(value) is dict else value if type(value) is list else ()
+            layers = (item for item in items if isinstance(item, nn.Module))
+            if any(w.requires_grad and id(w) not in known for m in layers for w in m.parameters()):
+                notes.append(
+                    f"the layers in {prefix}.{name} are neither trained nor saved, since it is a "
+                    f"plain {type(value).__name__}. Use nn.ModuleList or nn.ModuleDict"
+                )
+    return notes
 
 
 def _stream_notes(job: Job) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from traind.core.errors import suggestion
+from traind.trainer.conventions import ONLY_THE_LOSS
 from traind.trainer.data.loading import Batch
 from traind.trainer.job import Job
 from traind.trainer.metrics import Sums, means, merge
@@ -86,9 +87,17 @@ def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBat
     """Compute and clip the gradients. Returns the metrics of all ranks, and the gradients' norm."""
     step, optimization = job.task.steps.train[name], job.optimizations[name]
     job.task.clear_gradients()
-    tally = job.passes.backpropagate(
-        step, list(job.optimizations).index(name), batch, job.scaler.scale
-    )
+    turn = list(job.optimizations).index(name)
+    try:
+        tally = job.passes.backpropagate(step, turn, batch, job.scaler.scale)
+    except RuntimeError as error:
+        if "backward through the graph a second time" not in str(error):
+            raise
+        cause = f"the loss depends on a graph that a backward pass has used. {ONLY_THE_LOSS}."
+        cause += " If your code keeps a tensor from one step for the next, detach it"
+        raise job.config.source.error(step.key, cause) from None
+    if job.progress.step == 0 and all(weight.grad is None for weight in job.task.parameters()):
+        print("warning: no weight got a gradient. Is the loss computed from the model's output?")
     job.scaler.unscale_(optimization.optimizer)
     max_norm = job.settings.train.clip_norm
     norm, is_part = optimization.gradient_norm(job.group.rank, clips=max_norm is not None)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from traind.core.config.loading import Config
-from traind.trainer.conventions import Step, StepMistake, Steps, describe
+from traind.trainer.conventions import Step, StepMistake, Steps, describe, outline
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.metrics import Number
 
@@ -50,8 +50,9 @@ class Task(nn.Module):
             return self._read(returned, step.loss, batch.size)
         except StepMistake as mistake:
             raise self._source.error(step.key, str(mistake)) from None
-        except ValueError as error:
+        except Exception as error:
             if "more than 1 value per channel" not in str(error):
+                error.add_note(self._circumstances(batch))
                 raise
             cause = (
                 f"BatchNorm cannot train on a micro-batch of {batch.size}, which this epoch has at "
@@ -60,6 +61,13 @@ class Task(nn.Module):
                 "micro-batch has two samples or more"
             )
             raise self._source.error(("data", "drop_last"), cause) from None
+
+    def _circumstances(self, batch: MicroBatch) -> str:
+        shapes, mode = outline(batch.data), "training" if self.training else "an evaluation"
+        note = f"This was in {mode}, on a batch {shapes}."
+        if "float64" in shapes and all(w.dtype != torch.float64 for w in self.parameters()):
+            note += " The model has no float64, NumPy's default: convert it in the dataset."
+        return note
 
     def clear_gradients(self) -> None:
         """As `zero_grad` does, with no walk over the modules. The weights must be in place."""
@@ -77,6 +85,7 @@ class Task(nn.Module):
                 raise StepMistake(
                     "must return the mean loss as a tensor with one element, or a mapping with "
                     f"that under {loss_key!r}; the loss was {describe(loss)}"
+                    + (". Leave out .item()" if isinstance(loss, float) else "")
                 )
             if self.training and not loss.requires_grad:
                 raise StepMistake("returned a loss that depends on no trainable parameter")

@@ -26,7 +26,7 @@ _NO_SECRETS = "Credentials belong in the environment, never in the URL"
 
 
 @dataclass(frozen=True)
-class Address:
+class BucketAddress:
     scheme: str
     bucket: str
     path: str
@@ -49,7 +49,7 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
-def parse_address(url: str) -> Address:
+def parse_address(url: str) -> BucketAddress:
     """Its errors quote nothing that could be a secret."""
     scheme, _, rest = url.partition("://")
     if scheme not in _OPTIONS:
@@ -74,7 +74,7 @@ def parse_address(url: str) -> Address:
         elif not _NAME.fullmatch(value):
             raise UsageError(f"the URL's {name} is not a name")
         options[name] = value
-    return Address(scheme, bucket, path, options)
+    return BucketAddress(scheme, bucket, path, options)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class S3Service:
     bucket_in_host: bool
 
 
-def s3_service(address: Address) -> S3Service:
+def s3_service(address: BucketAddress) -> S3Service:
     endpoint, region = address.options.get("endpoint"), address.options.get("region")
     for name in _ENDPOINT_VARIABLES[address.scheme]:
         if endpoint is None and os.environ.get(name):

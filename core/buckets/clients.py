@@ -7,7 +7,7 @@ from typing import Any
 from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from traind.core.buckets.address import Address, oss_keys, s3_service
+from traind.core.buckets.address import BucketAddress, oss_keys, s3_service
 from traind.core.buckets.errors import scrub
 from traind.core.errors import UsageError
 
@@ -30,7 +30,7 @@ QUICK = Patience(request=120, retries=6, silence=5, retry_window=6, longest_back
 BULK = Patience(request=120, retries=15, silence=120, retry_window=20, longest_backoff=3)
 
 
-def make_client(address: Address, patience: Patience) -> Client:
+def make_client(address: BucketAddress, patience: Patience) -> Client:
     kind: type[Client]
     if address.scheme == "gs":
         kind, config = GCSStore, {"base_url": address.options.get("endpoint")}
@@ -67,7 +67,7 @@ def make_client(address: Address, patience: Patience) -> Client:
         raise UsageError(f"cannot set up a client for {address}: {scrub(cause)}") from None
 
 
-def _s3_config(address: Address) -> dict[str, str | None]:
+def _s3_config(address: BucketAddress) -> dict[str, str | None]:
     service = s3_service(address)
     endpoint = service.endpoint
     config = {"region": service.region, "disable_bulk_delete": "true"}  # not all stores have it

@@ -15,7 +15,7 @@ _METADATA_HOSTS = ("169.254.169.254", "metadata.google.internal")
 _LONGEST_PART = 400
 
 
-class StoreError(OSError):
+class RequestError(OSError):
     """A request failed. That says nothing about the object."""
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
@@ -23,7 +23,7 @@ class StoreError(OSError):
         self.status, self.code = status, code
 
 
-def describe(error: Exception, where: str) -> StoreError:
+def describe(error: Exception, where: str) -> RequestError:
     text, _, details = str(error).partition("\n\nDebug source:")
     status, code = _STATUS.search(text), _element(text, "Code")
     request = re.split(r"[<{\n]", text[: status.end()] if status else text)[0]
@@ -40,7 +40,7 @@ def describe(error: Exception, where: str) -> StoreError:
         parts.append("the environment has no keys, and the machine gave no identity")
     message = ": ".join(scrub(part)[:_LONGEST_PART] for part in parts if part)
     number = 404 if isinstance(error, FileNotFoundError) else int(status[1]) if status else None
-    return StoreError(message, number, code)
+    return RequestError(message, number, code)
 
 
 def scrub(text: str) -> str:

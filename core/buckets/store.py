@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 
-from traind.core.buckets.address import Address
+from traind.core.buckets.address import BucketAddress
 from traind.core.buckets.clients import BULK, QUICK, Client, make_client
-from traind.core.buckets.errors import StoreError, describe
+from traind.core.buckets.errors import RequestError, describe
 from traind.core.files import Bytes
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def part_size(total: int) -> int:
 class ObjectStore:
     """Threads may share one. A process that has used one must not use obstore after a fork."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: BucketAddress) -> None:
         self._address = address
         self._quick, self._bulk = make_client(address, QUICK), make_client(address, BULK)
 
@@ -76,7 +76,7 @@ class ObjectStore:
                 return
             if found is not None:  # else S3 refused it for a rival's write, which then failed
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.location(key))
-        raise StoreError(f"{self.location(key)}: the store neither creates it nor has it")
+        raise RequestError(f"{self.location(key)}: the store neither creates it nor has it")
 
     @functools.cached_property
     def has_conditional_writes(self) -> bool:
@@ -84,7 +84,7 @@ class ObjectStore:
         try:
             if not all(self._put_tagged(_CONDITION_PROBE, b"", "", True) for _ in range(2)):
                 return True
-        except StoreError as error:
+        except RequestError as error:
             if error.status != 501 and error.code != "NotImplemented":
                 raise
         log.warning(
@@ -114,7 +114,9 @@ class ObjectStore:
             # Any web page parses as an empty listing. Only a store says that a key is missing.
             with contextlib.suppress(FileNotFoundError):
                 self.get(f"{folder}/{_NEVER_WRITTEN}".lstrip("/"))
-                raise StoreError(f"{self.location()}: the endpoint does not answer as a store does")
+                raise RequestError(
+                    f"{self.location()}: the endpoint does not answer as a store does"
+                )
         root = f"{self._address.path}/"
         sizes = {meta["path"].removeprefix(root): meta["size"] for meta in found}
         sizes.pop(folder, None)  # the marker that some tools make for a folder
@@ -124,7 +126,7 @@ class ObjectStore:
         try:
             with contextlib.suppress(FileNotFoundError), self._request(key):
                 self._quick.delete(self._address.path_of(key))
-        except StoreError as error:
+        except RequestError as error:
             # Azure deletes in batches, and its client drops the code of a failure in one.
             if error.status != 404 or self._tag_of(key) is not None:
                 raise
@@ -169,7 +171,7 @@ class ObjectStore:
         try:
             with self._request(key):
                 data = self._bulk.get_range(path, start=start, length=max(len(buffer), 1))
-        except StoreError as error:
+        except RequestError as error:
             if error.status == 416:  # the object ends before `start`
                 return 0
             raise

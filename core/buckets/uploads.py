@@ -11,9 +11,9 @@ import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTTPClientError
 
-from traind.core.buckets.address import Address, oss_keys, s3_service
+from traind.core.buckets.address import BucketAddress, oss_keys, s3_service
 from traind.core.buckets.clients import QUICK
-from traind.core.buckets.errors import StoreError, scrub
+from traind.core.buckets.errors import RequestError, scrub
 
 log = logging.getLogger("traind")
 
@@ -21,7 +21,7 @@ _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Uploads:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: BucketAddress) -> None:
         self._address = address
         self._client: Any = None
         self._has_warned = False
@@ -31,10 +31,10 @@ class Uploads:
         try:
             self._abort(f"{self._address.path_of(folder)}/".lstrip("/"))
         except (ConnectionError, HTTPClientError) as error:
-            raise StoreError(self._describe(error)) from None
+            raise RequestError(self._describe(error)) from None
         except ClientError as error:
             if error.response["ResponseMetadata"]["HTTPStatusCode"] in _PASSING_STATUSES:
-                raise StoreError(self._describe(error)) from None
+                raise RequestError(self._describe(error)) from None
             self._warn(error)
         except BotoCoreError as error:
             self._warn(error)

@@ -7,7 +7,7 @@ from typing import Any
 
 from traind.core.config.reader import dotted
 from traind.core.config.references import leaves
-from traind.core.errors import UsageError
+from traind.core.errors import START_ANEW, UsageError
 
 FREE_KEYS = (
     "run_dir",
@@ -51,6 +51,10 @@ def config_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[
 
     def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
         flat = {dotted(path): leaf for path, leaf in leaves(config)}
+        if "ema" in config:  # whatever keys it has
+            flat["ema"] = {}
+        if "optimizers" in config:  # they take turns in this order
+            flat["optimizers"] = list(config["optimizers"])
         return {key: leaf for key, leaf in flat.items() if not _is_under(key, FREE_KEYS)}
 
     old, new = flatten(before), flatten(after)
@@ -66,8 +70,7 @@ def refusal(file: object, step: int, changes: list[Change]) -> UsageError:
     listed = "".join(f"\n  {change}" for change in changes)
     return UsageError(
         f"{file}: these changes since the checkpoint at step {step} would alter the training:"
-        f"{listed}\nUndo them, go on with them by adding --accept-changes, "
-        "or start a new run by setting another run_dir."
+        f"{listed}\nUndo them, go on with them by adding --accept-changes, or {START_ANEW}."
     )
 
 

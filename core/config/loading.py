@@ -103,6 +103,8 @@ class Config:
             self.settings.model_dump(exclude_defaults=True, exclude={"api": {"webhook"}}),
             lambda key, leaf: self.templates.get(key, leaf) if isinstance(leaf, str) else leaf,
         )
+        if init := recorded.get("init_from"):  # a signed URL has its secret in the query
+            init["path"] = init["path"].partition("?")[0]
         return recorded
 
     def keys_that_use(self, run_value: str) -> list[KeyPath]:
@@ -217,7 +219,8 @@ def _look_up(text: str, key: KeyPath, source: Source) -> dict[str, Any]:
             number = parse_scalar(value) if typed else None
             values[name] = number if isinstance(number, int | float) else value
         elif name not in references.RUN_VALUES:
-            known = "${total_steps}, ${steps_per_epoch} and ${env:NAME}"
+            known = "${total_steps}, ${steps_per_epoch} and ${env:NAME}. To use a value twice, "
+            known += "give it a YAML anchor: `&size 32`, then `*size`"
             raise source.error(key, f"unknown reference ${{{name}}}; there are {known}")
         elif key[0] not in _MAY_USE_RUN_VALUES:
             places = ", ".join(_MAY_USE_RUN_VALUES)
@@ -261,6 +264,8 @@ def _explain(
 
 def _nearest_key(path: KeyPath) -> str:
     word, here = str(path[-1]), section_at(path[:-1])
+    if word in ("lr", "learning_rate") and len(path) <= 2:
+        return "; did you mean 'optimizer.lr'?"
     for prefix, section in sections().items():
         if word in section.model_fields and len(path) <= 2:
             return f"; did you mean '{dotted((*prefix, word))}'?"

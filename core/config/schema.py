@@ -73,6 +73,9 @@ class DataConfig(Section):
             raise ValueError("set `sampler` or `batch_sampler`, not both")
         return self
 
+    def micro_batch_on(self, ranks: int) -> int:
+        return self.micro_batch_size or -(-self.batch_size // ranks)
+
 
 class TrainConfig(Section):
     epochs: PositiveCount | None = None

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from traind import __version__
 from traind.core.errors import EXIT_FAILED, EXIT_PREEMPTED, UsageError
+from traind.core.journal import FencedError, Outcome
 from traind.core.rundir import Address
 from traind.daemon.cluster import protocol as p
 from traind.daemon.cluster import wire
 from traind.daemon.cluster.lease import Lease
 from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Emit, Peer
 from traind.daemon.cluster.roster import Member
-from traind.daemon.journal import FencedError, Outcome
 from traind.daemon.leader import Leader
 from traind.daemon.log_tap import tapping_log
 from traind.daemon.run import Run

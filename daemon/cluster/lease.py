@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from traind.core import documents
 from traind.core.errors import DamageError
+from traind.core.journal import FencedError, Outcome
 from traind.core.store import Store
-from traind.daemon.journal import FencedError, Outcome
 
 _FOLDER = "leader"
 _KEY = re.compile(rf"{_FOLDER}/(\d+)\.json")

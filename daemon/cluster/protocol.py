@@ -6,9 +6,9 @@ from typing import Any
 from traind.core.config.loading import Config
 from traind.core.config.reader import dotted
 from traind.core.config.references import leaves
+from traind.core.journal import Outcome
 from traind.core.messages import Meeting, Plan
 from traind.core.rundir import Address
-from traind.daemon.journal import Outcome
 
 _KEYS_OF_A_NODE = (
     "run_dir",

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from traind.daemon.journal import Outcome
+from traind.core.journal import Outcome
 
 
 @dataclass(eq=False)

@@ -18,6 +18,8 @@ else:
     def __getattr__(name: str) -> object:
         """On first use, since every process of a run imports this package."""
         homes = {"Client": "traind.api.client", "TraindError": "traind.core.errors"}
+        if name in ("probes", "schedulers"):
+            return importlib.import_module(f"traind.{name}")
         if name not in homes:
             raise AttributeError(f"module 'traind' has no attribute {name!r}")
         return getattr(importlib.import_module(homes[name]), name)

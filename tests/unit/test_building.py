@@ -5,6 +5,8 @@ import dataclasses
 
 import pytest
 import torch
+import toy
+from torch.distributed.fsdp import FSDPModule
 
 from tests.harness import needs_fsdp
 from traind.core.errors import UsageError
@@ -30,6 +32,30 @@ def returning(model, batch, value):
         "no loss": {"cost": loss},
         "weighted": {"loss": loss, "size": len(batch[0]), "num_samples": len(batch[0]) ** 2},
     }[value]
+
+
+def swapped(batch, model):
+    return model.loss(*batch)
+
+
+def own_backward(model, batch):
+    loss = model.loss(*batch)["loss"]
+    loss.backward()
+    return loss
+
+
+def cut_off(model, batch):
+    return torch.tensor(model.loss(*batch)["loss"].item(), requires_grad=True)
+
+
+def doubles():
+    return [(x.double(), y) for x, y in zip(toy.Points().x, toy.Points().y, strict=True)]
+
+
+def with_a_plain_list():
+    model = toy.Net()
+    model.aliases, model.heads = [model.first], [torch.nn.Linear(2, 2)]
+    return model
 
 
 def step_returning(value):
@@ -86,6 +112,15 @@ def test_datasets_that_split_at_random_agree(build):
         ({"optimizer.lr": "0,01"}, "write the decimal point as a dot"),
         ({"optimizer.lr": -1}, "toy.Adam failed: ValueError: Invalid learning rate"),
         ({"optimizer.weight_decai": 1}, "did you mean 'weight_decay'?"),
+        ({"optimizer.params": {"lr": 1}}, "optimizer.params: traind passes this itself"),
+        ({"model._target_": "toy.py:Net"}, "write nets.Net"),
+        ({"model": {"_target_": "sys.exit"}}, 'under `if __name__ == "__main__":`'),
+        ({"step": f"{__name__}.swapped"}, "step: it takes (batch, model), but is called as"),
+        ({"step": f"{__name__}.returning"}, "it takes (model, batch, value)"),
+        (
+            {"data.train": {"_target_": "torch.utils.data.DataLoader", "dataset": [1]}},
+            "data.train: this is a DataLoader",
+        ),
         ({"data.train.size": 0}, "data.train: the dataset is empty"),
         ({"data.train": {"_target_": "object"}}, "data.train: object is not"),
         ({"data.drop_last": True, "data.batch_size": 99}, "data.drop_last: it leaves no batch"),
@@ -119,6 +154,38 @@ def test_metrics_are_weighted_by_num_samples(build):
     assert "train/num_samples" not in metrics
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"step": f"{__name__}.own_backward"}, "step: .* traind calls zero_grad, backward"),
+        ({"step": None, "data.collate": "extras.as_keywords"}, "step: set `step`. With no step"),
+        (
+            {"data.train": {"_target_": f"{__name__}.doubles"}},
+            r"in training, on a batch \[float64\[6, 4], int64\[6]]. .* NumPy's default",
+        ),
+    ],
+)
+def test_a_first_step_that_fails_leads_to_the_fix(build, changes, message):
+    with pytest.raises((UsageError, RuntimeError), match=message):
+        first_step(build(changes))
+
+
+def test_what_would_silently_not_train_is_warned_of(build, capsys):
+    first_step(build({}))
+    assert capsys.readouterr().out == ""
+    first_step(build({"step": f"{__name__}.cut_off"}))
+    assert "no weight got a gradient" in capsys.readouterr().out
+    notes = build({"model": {"_target_": f"{__name__}.with_a_plain_list"}}).notes
+    assert "model.heads are neither trained nor saved" in notes
+    assert "aliases" not in notes
+
+
+def test_a_file_that_another_module_hides_is_named(build, tmp_path):
+    (tmp_path / "random.py").write_text("def pad(samples): pass")
+    with pytest.raises(UsageError, match=r"hides your random\.py"):
+        build({"data.collate": "random.pad"})
+
+
 def test_nested_batches_reach_the_device():
     pair = collections.namedtuple("pair", "a b")
     box = dataclasses.make_dataclass("box", ["inside"])
@@ -135,7 +202,7 @@ class Gained(torch.nn.Linear):
 
 
 def test_an_older_torch_is_refused_for_fsdp(build, monkeypatch):
-    monkeypatch.setattr("traind.trainer.fsdp.passes.IS_SUPPORTED", False)
+    monkeypatch.delattr(FSDPModule, "set_reduce_scatter_unused_params", raising=False)
     with pytest.raises(UsageError, match=r"cluster\.strategy: fsdp needs torch 2\.13 or later"):
         build({"cluster.strategy": "fsdp"})
 

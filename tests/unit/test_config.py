@@ -212,3 +212,28 @@ def test_what_counts_as_a_change(load, override, changed):
     stored = json.loads(json.dumps(load().recorded()))
     changes = config_changes(stored, load(BASE, override).recorded())
     assert [change.key for change in changes] == changed
+
+
+def test_an_average_and_the_order_of_optimizers_count_as_changes(load):
+    def changed(before, after):
+        old, new = (json.loads(json.dumps(load(text).recorded())) for text in (before, after))
+        return [change.key for change in config_changes(old, new)]
+
+    assert changed(BASE + "ema: {}", BASE + "ema: {evaluate: live}") == []
+    assert changed(BASE + "ema: {evaluate: ema}", BASE) == ["ema"]
+    start = BASE.replace("optimizer:", "x-sgd: &sgd") + "optimizers:\n"
+    a, b = (f"  {name}: {{params: {name}, optimizer: *sgd}}\n" for name in "ab")
+    assert changed(start + a + b, start + b + a) == ["optimizers"]
+
+
+def test_a_signature_is_not_recorded(load):
+    recorded = load(BASE, "init_from.path=https://example.com/w.pt?signature=x").recorded()
+    assert recorded["init_from"] == {"path": "https://example.com/w.pt"}
+
+
+def test_what_is_no_config_is_named(load, tmp_path):
+    for path, found in ((tmp_path, "a folder"), (tmp_path / "train.py", "Python")):
+        with pytest.raises(UsageError, match=f"is {found}. Name the config"):
+            load_config(path)
+    with pytest.raises(UsageError, match=r"did you mean 'optimizer\.lr'"):
+        load(BASE, "train.lr=1")

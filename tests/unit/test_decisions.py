@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from traind.core import retention
 from traind.core.config.schema import CheckpointConfig, RecoveryConfig
+from traind.core.journal import Diversion
 from traind.core.messages import Staged
 from traind.core.progress import Progress
 from traind.core.steering import Detour
 from traind.daemon.accounting import Goodput
-from traind.daemon.journal import Rollback
 from traind.daemon.policies import Restarts, SnapshotClock, Watchdog
 from traind.daemon.rollback import plan_rollback, rollback_reach
 from traind.daemon.slots import Slots, available_memory, fits_in_memory
@@ -57,7 +57,7 @@ def test_rollbacks_go_further_back_while_the_failure_recurs():
     for step in (100, 500, 495, 480, 470):
         detour = plan_rollback(Progress(step=step, epoch=1, position=step), earlier, recovery)
         targets.append(detour and detour.step)
-        earlier.append(Rollback(failed_step=step, detour=detour or Detour(0, 0, 0), abandoned=[]))
+        earlier.append(Diversion(failed_step=step, detour=detour or Detour(0, 0, 0), abandoned=[]))
     assert targets == [90, 490, 475, 440, None]
     assert rollback_reach(recovery) >= 500 - 440
     assert plan_rollback(Progress(step=5, floor_step=3), [], recovery).step == 3

@@ -1,17 +1,20 @@
 """Two daemons on one store. The older one sleeps at the worst moments."""
 
 import asyncio
+import shutil
 
 import pytest
 
 from traind.core.catalog import checkpoint_id
+from traind.core.errors import UsageError
+from traind.core.journal import FencedError, OvertakenError
 from traind.core.manifest import Manifest, Origin
 from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
 from traind.core.store import FolderStore
 from traind.daemon.curation import go_back
-from traind.daemon.journal import FencedError, OvertakenError
 from traind.daemon.records import Records
+from traind.daemon.records import open_records as open_for_leader
 
 
 @pytest.fixture
@@ -92,3 +95,24 @@ def test_a_rollback_also_gives_up_what_was_pruned_and_not_yet_deleted(open_recor
     asyncio.run(go_back(records, records.catalog.checkpoints[0]))
     flush(records)
     assert ids(open_records()) == [target]
+
+
+def test_a_run_directory_refuses_another_runs_store_and_one_that_went_its_own_way(tmp_path):
+    directory, (first, second, third) = RunDirectory(tmp_path), (tmp_path / n for n in "abc")
+    flush(open_for_leader(directory, str(first)))
+    flush(open_for_leader(RunDirectory(tmp_path / "other"), str(second)))
+    with pytest.raises(UsageError, match="holds another run"):
+        open_for_leader(directory, str(second))
+
+    shutil.copytree(first, third)
+    flush(open_for_leader(RunDirectory(tmp_path / "twin"), str(third)))
+    flush(open_for_leader(directory, str(first)))
+    with pytest.raises(UsageError, match="gone on separately"):
+        open_for_leader(directory, str(third))
+
+
+def test_a_store_lists_a_name_that_only_looks_unfinished(tmp_path):
+    store = FolderStore(tmp_path)
+    store.put("a/weights.partial", b"1")
+    store.discard_partial("a")
+    assert store.list("a") == {"a/weights.partial": 1}

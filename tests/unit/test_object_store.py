@@ -10,7 +10,7 @@ import pytest
 from tests.buckets import BACKEND_IS_DOWN, DROP, KEY_ID, SECRET, s3_error
 from traind.core.buckets.address import parse_address
 from traind.core.buckets.clients import QUICK, make_client
-from traind.core.buckets.errors import StoreError
+from traind.core.buckets.errors import RequestError
 from traind.core.buckets.process import open_store_apart
 from traind.core.buckets.store import part_size
 from traind.core.config.loading import load_config
@@ -176,19 +176,19 @@ def test_a_store_without_conditional_writes_works_and_is_warned_of(bucket, caplo
 )
 def test_a_failed_request_is_never_absence(bucket, call, answer, cause):
     bucket.interfere = lambda _: answer
-    with pytest.raises(StoreError, match=cause):
+    with pytest.raises(RequestError, match=cause):
         CALLS[call](open_store(bucket.url))
 
 
 @pytest.mark.parametrize("call", ["get", "get_into", "list"])
 def test_a_missing_bucket_is_not_an_empty_one(bucket, call):
-    with pytest.raises(StoreError, match="NoSuchBucket"):
+    with pytest.raises(RequestError, match="NoSuchBucket"):
         CALLS[call](open_store(bucket.url.replace("runs", "absent")))
 
 
 def test_a_web_page_is_not_an_empty_store(bucket):
     bucket.interfere = lambda _: (200, {}, b"<html><body>Sign in</body></html>")
-    with pytest.raises(StoreError, match="does not answer as a store does"):
+    with pytest.raises(RequestError, match="does not answer as a store does"):
         open_store(bucket.url).list("a")
 
 
@@ -199,7 +199,7 @@ def test_small_calls_give_up_on_a_dead_store():
         def fail(case):
             call, listener, cause = case
             store = open_store(f"s3://runs?endpoint=http://127.0.0.1:{listener.getsockname()[1]}")
-            with pytest.raises(StoreError, match=cause):
+            with pytest.raises(RequestError, match=cause):
                 CALLS[call](store)
 
         deaths = [(silent, "timed out"), (closed, "Connection refused")]
@@ -222,7 +222,7 @@ def test_errors_do_not_repeat_what_a_server_echoes(bucket, monkeypatch, shape):
     bucket.interfere = echo
     for url in (bucket.url, f"az://runs/a?account=dummy&endpoint={bucket.endpoint}"):
         for call in CALLS.values():
-            with pytest.raises(StoreError, match="403") as raised:
+            with pytest.raises(RequestError, match="403") as raised:
                 call(open_store(url))
             for secret in (KEY_ID, SECRET, "Signature=", "dummy-signature", "unknown-token"):
                 assert secret not in str(raised.value)

@@ -20,9 +20,9 @@ from traind.trainer.group import Group
 from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
-from traind.trainer.snapshot.changes import Changes
 from traind.trainer.snapshot.registry import Registry, balance
 from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot
+from traind.trainer.snapshot.unchanged import Changes
 from traind.trainer.snapshot.writer import write_snapshot
 
 ORIGIN = Origin(config={}, facts={}, platform={})

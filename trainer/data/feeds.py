@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from traind.core.config.loading import Config
 from traind.trainer.data.indexed import IndexedFeed
@@ -29,8 +29,7 @@ def build_data(config: Config, group: Group, device: torch.device) -> Data:
     data, ranks = settings.data, max(group.size, settings.cluster.ranks_per_node)
     collate = builder.function(("data", "collate"), data.collate)
     collate = collate or functools.partial(_stack, config)
-    micro_batch_size = data.micro_batch_size or -(-data.batch_size // ranks)
-    loading = Loading(data, settings.seed, micro_batch_size, collate, group, device)
+    loading = Loading(data, settings.seed, data.micro_batch_on(ranks), collate, group, device)
     specs = {"train": data.train, "val": data.val, "test": data.test}
     feeds = {name: _build_feed(config, builder, loading, name, s) for name, s in specs.items() if s}
     return Data(feeds.pop("train"), feeds)
@@ -54,6 +53,11 @@ def _build_feed(
 ) -> Feed:
     data, path, error = loading.config, ("data", split), config.source.error
     dataset = builder.build(path, spec)
+    if isinstance(dataset, DataLoader):
+        cause = (
+            "this is a DataLoader. Name its dataset: traind makes the batches, by data.batch_size,"
+        )
+        raise error(path, f"{cause} data.shuffle and data.collate")
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     sampler_key = "batch_sampler" if data.batch_sampler else "sampler"
     sampler_spec = (data.batch_sampler or data.sampler) if split == "train" else None
@@ -71,7 +75,8 @@ def _build_feed(
             raise error(("data", "batch_size"), f"{cause} the micro-batch size")
         return StreamFeed(dataset, loading)
     if not indexable:
-        cause = "has neither __len__ and __getitem__, nor __iter__"
+        lacks = "__len__" if hasattr(dataset, "__getitem__") else "__getitem__ or __iter__"
+        cause = f"has no {lacks}"
         raise error(path, f"{type(dataset).__name__} is not a dataset: it {cause}")
     if len(dataset) == 0:
         raise error(path, "the dataset is empty")

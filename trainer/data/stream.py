@@ -20,10 +20,7 @@ from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.trainer.data.loading import Batch, Loading, MicroBatch, start_workers
 from traind.trainer.seeding import seed_at
-
-
-def has_state(thing: Any) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+from traind.trainer.snapshot.codec import has_state
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from traind.core.config.features import MomentumConfig
 from traind.core.config.loading import Config
 from traind.trainer.features.hooks import Context
-from traind.trainer.optimizers import matching
+from traind.trainer.optimizer_building import matching
 
 
 def prepare_batchnorm(
@@ -21,7 +21,7 @@ def prepare_batchnorm(
         key = ("batchnorm", "sync")
         if device.type != "cuda":
             raise config.source.error(key, "torch has SyncBatchNorm only for GPUs")
-        per_round = ranks * (data.micro_batch_size or -(-data.batch_size // ranks))
+        per_round = ranks * data.micro_batch_on(ranks)
         if not data.drop_last or data.batch_size % per_round or data.batch_sampler:
             cause = (
                 "every rank must make the same passes: set data.drop_last, use no batch_sampler,"

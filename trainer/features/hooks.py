@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
@@ -14,6 +14,7 @@ from traind.core.errors import suggestion
 from traind.core.progress import Progress
 from traind.trainer.instantiate import Builder
 from traind.trainer.seeding import seed_at
+from traind.trainer.snapshot.codec import has_state
 
 Event = Literal[
     "before_run", "after_run", "before_epoch", "after_epoch", "before_step", "after_step"
@@ -32,11 +33,11 @@ class Context:
     model: nn.Module
     optimizers: Mapping[str, torch.optim.Optimizer]
     metrics: Mapping[str, float]
-    logged: dict[str, float] = field(default_factory=dict)
+    _logged: dict[str, float]
 
     def log(self, name: str, value: Any) -> None:
         """Record a metric under exactly this name. Rank 0's value counts."""
-        self.logged[name] = float(value)
+        self._logged[name] = float(value)
 
 
 class HookState:
@@ -71,7 +72,7 @@ class Hooks:
         self.states = {
             f"hook.{index}": HookState(hook)
             for index, (hook, _) in enumerate(hooks)
-            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict")
+            if has_state(hook)
         }
         self.are_present = bool(hooks)
         self._logged: dict[str, float] = {}

@@ -163,7 +163,8 @@ class Lightning:
         )
 
     def before_run(self, context: Context) -> None:
-        self._call(context, "on_fit_start", "on_train_start")
+        if context.mode == "train":
+            self._call(context, "on_fit_start", "on_train_start")
 
     def after_run(self, context: Context) -> None:
         self._call(context, "on_train_end", "on_fit_end")
@@ -182,7 +183,8 @@ class Lightning:
             }
             for name, path in sorted(paths.items()):
                 metric: Any = context.model.get_submodule(path)
-                context.logged.update(flatten(f"{context.mode}/{name}", metric.compute()))
+                for key, value in flatten(f"{context.mode}/{name}", metric.compute()).items():
+                    context.log(key, value)
             for path in paths.values():
                 reset: Any = context.model.get_submodule(path).reset
                 reset()
@@ -190,8 +192,7 @@ class Lightning:
 
     def _step(self, method: Any, batch: MicroBatch) -> dict[str, Any]:
         self._logged = {}
-        data = self._config.settings.data
-        size = data.micro_batch_size or -(-data.batch_size // self._group.size)
+        size = self._config.settings.data.micro_batch_on(self._group.size)
         index = (
             [batch.position // size // self._group.size]
             if len(inspect.signature(method).parameters) > 1

@@ -84,7 +84,7 @@ def _merge(kind: Any, items: list[Any], max_items: int) -> Probe:
         counts=heights.tolist(),
         sum=finite.sum(),
         sum_of_squares=np.square(finite).sum(),
-        not_finite=len(values) - len(finite),
+        nonfinite=len(values) - len(finite),
     )
     return Probe(kind=kind, histogram=histogram)
 

@@ -14,7 +14,7 @@ from traind.core.config.loading import Config
 from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch, to_device
-from traind.trainer.fsdp.units import IS_SUPPORTED, shard
+from traind.trainer.fsdp.units import shard
 from traind.trainer.fsdp.usage import Usage
 from traind.trainer.group import Group
 from traind.trainer.metrics import Tally
@@ -36,9 +36,6 @@ class ShardedPasses(Passes):
         device: torch.device,
     ) -> None:
         super().__init__(task, group, device, config.settings.seed)
-        if not IS_SUPPORTED:
-            cause = f"fsdp needs torch 2.13 or later, and this is {torch.__version__}"
-            raise config.source.error(("cluster", "strategy"), f"{cause}. Upgrade it, or use ddp")
         scalars = [name for name, weight in task.named_parameters() if weight.ndim == 0]
         if scalars and config.settings.train.precision == "fp16":
             cause = f"with fsdp, fp16 cannot have a weight of no dimensions, as {scalars[0]} is"

@@ -15,8 +15,6 @@ from traind.trainer.fsdp.meta import materialise
 
 T = TypeVar("T")
 
-IS_SUPPORTED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
-
 
 class Root(nn.Module):
     """The outermost unit. Its weights are whole for all of a call, so `model.loss(...)` works."""
@@ -31,6 +29,9 @@ class Root(nn.Module):
 
 def choose_units(model: nn.Module, config: Config) -> list[nn.Module]:
     """Inner ones first. A module that shares a weight with one outside it stays with its parent."""
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        cause = f"fsdp needs torch 2.13 or later, and this is {torch.__version__}"
+        raise config.source.error(("cluster", "strategy"), f"{cause}. Upgrade it, or use ddp")
     modules = [(name, module) for name, module in model.named_modules() if name]
     chosen = set()
     for pattern in config.settings.cluster.wrap:

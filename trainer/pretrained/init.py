@@ -12,6 +12,7 @@ from traind.core.buckets.process import open_store_apart
 from traind.core.catalog import Catalog, read_manifest
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError, UsageError
+from traind.core.journal import Journal
 from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
 from traind.trainer.accepted_changes import rebuild_schedule
@@ -139,7 +140,7 @@ def _read_run(path: Path, to_resume: bool) -> Foreign:
         directory = RunDirectory(path)
         link = directory.store_link()
         store = open_store_apart(link.store if link else directory.default_store)
-        if (newest := Catalog(store).newest) is None:
+        if (newest := Catalog(store, Journal(store).is_void).newest) is None:
             raise UsageError("it is a folder, but no run directory with a checkpoint")
         identifier = newest.id
     saved = SavedCheckpoint(store, read_manifest(store, identifier))

@@ -43,7 +43,7 @@ class Registry:
         saved once. Buffers are saved by rank 0. Shards, and whatever else there is, each rank saves
         for itself.
         """
-        if hasattr(component, "state_dict") and hasattr(component, "load_state_dict"):
+        if codec.has_state(component):
             self._components[name] = component
             if replicated:
                 self._replicated.add(name)

@@ -14,8 +14,8 @@ from traind.core.messages import SLOTS, StartWriter, Write, WriteFailed, Written
 from traind.core.store import Store, open_store
 from traind.trainer.buffer_guard import all_finite
 from traind.trainer.snapshot.buffer import Buffer, Index
-from traind.trainer.snapshot.changes import Changes
 from traind.trainer.snapshot.shards import write_shard
+from traind.trainer.snapshot.unchanged import Changes
 from traind.trainer.tracebacks import summary
 
 

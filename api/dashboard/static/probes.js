@@ -58,7 +58,7 @@ function texts(probe) {
   return probe.texts.map((text) => element("pre", text));
 }
 
-function histogram({ histogram: { edges, counts: bins, not_finite: notFinite } }) {
+function histogram({ histogram: { edges, counts: bins, nonfinite: notFinite } }) {
   const highest = Math.max(1, ...bins);
   const bars = bins.map((size, index) => {
     const title = `${number(edges[index])} to ${number(edges[index + 1])}: ${count(size)}`;

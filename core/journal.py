@@ -89,19 +89,19 @@ class Resume(BaseModel):
     kind: Literal["resume", "stop"] = "resume"
 
 
-class Rollback(BaseModel):
-    """The daemon's own, after a divergence."""
+class Diversion(BaseModel):
+    """The daemon's own rollback, after a divergence."""
 
-    kind: Literal["rollback"] = "rollback"
+    kind: Literal["divergence"] = "divergence"
     failed_step: int
     detour: Detour
     abandoned: list[str]
 
 
-class Return(BaseModel):
-    """A rollback on request."""
+class Rollback(BaseModel):
+    """One on request."""
 
-    kind: Literal["return"] = "return"
+    kind: Literal["rollback"] = "rollback"
     checkpoint: str
     step: int
     lr_scale: float
@@ -125,7 +125,7 @@ class Pin(BaseModel):
     pinned: bool
 
 
-class Finished(BaseModel):
+class CommandEnded(BaseModel):
     kind: Literal["command"] = "command"
     command: Command
 
@@ -143,12 +143,12 @@ Decision = (
     | Takeover
     | Pause
     | Resume
+    | Diversion
     | Rollback
-    | Return
     | Rescale
     | Evaluate
     | Pin
-    | Finished
+    | CommandEnded
     | End
 )
 
@@ -178,7 +178,7 @@ class Journal:
         self.pause: Pause | None = None
         """The pause that is in force."""
         self.steering = Steering()
-        self.rollbacks: list[Rollback] = []
+        self.diversions: list[Diversion] = []
         self.pins: frozenset[str] = frozenset()
         self.last_end: End | None = None
         """How the last daemon ended, unless it was killed."""
@@ -208,13 +208,15 @@ class Journal:
                 self._takeovers.append((entry.generation, commit_order(event.newest or "0")))
             case Pause() | Resume():
                 self.pause = event if isinstance(event, Pause) else None
+            case Diversion():
+                self._abandoned.update(event.abandoned)
+                self.diversions.append(event)
+                self.steering = self.steering.diverted(event.detour)
             case Rollback():
                 self._abandoned.update(event.abandoned)
-                self.rollbacks.append(event)
-                self.steering = self.steering.diverted(event.detour)
-            case Return():
-                self._abandoned.update(event.abandoned)
-                self.rollbacks = [each for each in self.rollbacks if each.detour.step <= event.step]
+                self.diversions = [
+                    each for each in self.diversions if each.detour.step <= event.step
+                ]
                 self.steering = self.steering.returned(event.step, event.lr_scale)
             case Rescale():
                 self.steering = self.steering.scaled(event.step, event.scale)
