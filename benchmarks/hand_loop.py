@@ -40,12 +40,11 @@ def main(spec: dict[str, Any], device: str) -> None:
 
     def restore(order: dict[str, Any]) -> None:
         if name := order.get("restore"):
-            load = savers.prepare_restore(name, folder / name, order["fresh"])
+            load = savers.prepare_restore(name, folder / name)
             workload.set_cache(folder / name, order["warm"])
             probe.mark("restore")
-            held = load()
+            load()
             probe.mark("restored")
-            del held
 
     probe.on_order = restore
     for batch in torch.utils.data.DataLoader(workload.Tokens(), batch_size=1, shuffle=True):

@@ -86,17 +86,13 @@ class Savers:
 
         return write
 
-    def prepare_restore(self, name: str, folder: Path, fresh: bool) -> Callable[[], object]:
-        """A process that resumes has its weights, and no optimizer state. With `fresh` the time
-        includes getting the memory for that, the quickest way; without, all is in place."""
+    def prepare_restore(self, name: str, folder: Path) -> Callable[[], object]:
+        """All memory is in place beforehand."""
         if name == "limit":
-            return lambda: self._read_raw(folder, fresh)
+            return lambda: self._read_raw(folder)
         state = self._dcp_state()
-        old = [dict(moments) for moments in self._optimizer.state.values()]
 
-        def restore() -> object:
-            for moments in state["optimizer"]["state"].values() if fresh else []:
-                moments.update({key: torch.empty_like(value) for key, value in moments.items()})
+        def restore() -> None:
             dcp.load(state, checkpoint_id=folder)
             set_state_dict(
                 self._model,
@@ -104,21 +100,14 @@ class Savers:
                 model_state_dict=state["model"],
                 optim_state_dict=state["optimizer"],
             )
-            return old  # so that freeing it is not timed
 
         return restore
 
-    def _read_raw(self, folder: Path, fresh: bool) -> object:
-        chunks = list(self._raw_memory().split(_RAW_CHUNK))
-        for index in range(len(chunks) // 3, len(chunks)) if fresh else []:
-            memory = mmap.mmap(-1, len(chunks[index]), mmap.MAP_PRIVATE)
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            chunks[index] = torch.frombuffer(memory, dtype=torch.uint8)
+    def _read_raw(self, folder: Path) -> None:
         file = os.open(folder / "raw", os.O_RDONLY | os.O_DIRECT)
-        for chunk in chunks:
+        for chunk in self._raw_memory().split(_RAW_CHUNK):
             os.readv(file, [chunk.numpy().data])
         os.close(file)
-        return chunks
 
     def _raw_memory(self) -> torch.Tensor:
         if self._raw is None:

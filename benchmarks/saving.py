@@ -86,7 +86,7 @@ def _extra_gap(marks: list[Mark], cpu: bool) -> float:
 
 
 def restores(options: Options) -> list[Verdict]:
-    """traind's is that of new ranks in a real daemon, into memory that is not yet allocated."""
+    """traind's is that of new ranks in a real daemon, once they have built the job."""
     samples: dict[bool, dict[str, list[float]]] = {
         True: defaultdict(list),
         False: defaultdict(list),
@@ -109,17 +109,12 @@ def restores(options: Options) -> list[Verdict]:
                 ours.client.rollback(ours.client.checkpoints()[0].id)
                 samples[warm][OURS].append(_restore_seconds(ours.connect()))
                 name, label = ("DCP, thread", "DCP") if warm else ("limit", "a raw read")
-                for fresh in (True, False):
-                    marks = peers.steps(0, restore=name, warm=warm, fresh=fresh)
-                    samples[warm][label if fresh else f"{label}, in place"].append(
-                        _restore_seconds(marks)
-                    )
+                marks = peers.steps(0, restore=name, warm=warm)
+                samples[warm][label].append(_restore_seconds(marks))
     hot, cold = show("Restore, warm cache", samples[True]), show("Restore, cold", samples[False])
     return [
         against_best("Restore, warm", hot, OURS, ["DCP"], 0.5),
-        against_best("Restore, warm, peer in place", hot, OURS, ["DCP, in place"], 0.5),
         against_best("Restore, cold", cold, OURS, ["a raw read"], 1.2),
-        against_best("Restore, cold, peer in place", cold, OURS, ["a raw read, in place"], 1.2),
     ]
 
 

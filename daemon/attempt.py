@@ -150,6 +150,8 @@ class Attempt:
             case m.Staged():
                 run.progress, self._staged = message.progress, message
                 leader.clock.staged(time.monotonic(), message.reason)
+                if message.reason:  # the commit needs this, and the ranks are still copying
+                    leader.flush_soon()
                 self._take_if_whole()
             case m.Copied():
                 self._copies[rank] = message

@@ -13,12 +13,13 @@ from traind.core.progress import Progress
 from traind.trainer.accepted_changes import adapt_state
 from traind.trainer.buffer_guard import all_finite
 from traind.trainer.building import build_job
-from traind.trainer.data.feeds import Data, build_data
+from traind.trainer.data.feeds import build_data
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.fsdp.tensors import local
 from traind.trainer.group import Group
 from traind.trainer.job import Job
 from traind.trainer.pretrained.init import Init
+from traind.trainer.snapshot.memory import Reserve
 from traind.trainer.snapshot.restore import Saved
 
 _BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
@@ -28,17 +29,17 @@ def start_job(
     config: Config, group: Group, device: torch.device, saved: Saved | None, accept_changes: bool
 ) -> tuple[Job, tuple[str, ...]]:
     """The job, ready for its next step, and what the user should be warned of."""
-    data = build_data(config, group, device)
     notes: list[str] = []
     if saved:
-        job = _resume(config, group, device, data, saved, accept_changes, notes)
+        job = _resume(config, group, device, saved, accept_changes, notes)
     elif config.settings.init_from:
+        data = build_data(config, group, device)
         init = Init(config, group, notes)
         job = build_job(config, group, device, data, init.progress(data), init.load_weights)
         init.continue_run(job)
         job.progress.floor_step = job.progress.step + 1  # the file may be gone by a rollback
     else:
-        job = build_job(config, group, device, data, Progress())
+        job = build_job(config, group, device, build_data(config, group, device), Progress())
     if not saved:
         weights = job.task.named_parameters()
         found = group.exchange([name for name, w in weights if not all_finite(local(w))])
@@ -54,12 +55,13 @@ def _resume(
     config: Config,
     group: Group,
     device: torch.device,
-    data: Data,
     saved: Saved,
     accept_changes: bool,
     notes: list[str],
 ) -> Job:
-    progress = copy.deepcopy(saved.progress)
+    is_sharded = config.settings.cluster.strategy == "fsdp" and group.size > 1
+    reserve = Reserve(saved.optimizer_sizes(group, is_sharded))
+    data, progress = build_data(config, group, device), copy.deepcopy(saved.progress)
     changes = config_changes(saved.origin.config, config.recorded())
     resized = saved.origin.facts["len(data.train)"] != data.train.samples
     if resized or any(change.is_under(*_BATCHING_KEYS) for change in changes):
@@ -76,7 +78,7 @@ def _resume(
     job.hooks.call("before_run", job.task.model)
     notes += [f"accepted a change: {change}" for change in changes]
     same_ranks = saved.origin.platform["ranks"] == group.size
-    state = saved.load(group.rank if same_ranks else 0, job.registry.destinations())
+    state = saved.load(group.rank if same_ranks else 0, job.registry.destinations(reserve))
     load_state(job, state, anew=adapt_state(job, state, changes, notes))
     if changes or progress.finished:
         progress.floor_step = progress.step

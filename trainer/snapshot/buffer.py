@@ -3,7 +3,6 @@
 A header points to a JSON index, which follows the tensors and describes them.
 """
 
-import ctypes
 import json
 import mmap
 import os
@@ -19,11 +18,11 @@ from traind.core.errors import TraindError
 from traind.core.manifest import LARGE_BYTES
 from traind.trainer.fsdp.tensors import local, own_rows
 from traind.trainer.snapshot.codec import dtype_name, dtype_named
+from traind.trainer.snapshot.memory import populate
 
 _HEADER = struct.Struct("<QQ")
 INCOMPLETE = _HEADER.pack(_HEADER.size, 0)
 _SMALL_ALIGNMENT = 64
-_MADV_POPULATE_WRITE = 23
 _MOST_VIEWS = 100_000
 
 
@@ -140,10 +139,7 @@ class Buffer:
 def _populate(
     earlier: threading.Thread | None, old: torch.Tensor, memory: torch.Tensor, gpu: int | None
 ) -> None:
-    # Through ctypes, which releases the GIL. Kernels before 5.14 refuse, which only makes the first
-    # snapshot slower. So does a refusal to pin.
-    address, length = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
-    ctypes.CDLL(None).madvise(address, length, _MADV_POPULATE_WRITE)
+    populate(memory)  # if this or the pinning is refused, the first snapshot is only slower
     if gpu is not None:
         if earlier:
             earlier.join()

@@ -1,9 +1,6 @@
 """Where restored tensors go."""
 
-import ctypes
 import functools
-import math
-import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,10 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from traind.trainer.fsdp.tensors import from_rows, local, own_rows
-
-_HUGE_PAGE_BYTES = 2 << 20
-_MADV_HUGEPAGE = 14
-_libc = ctypes.CDLL(None)
+from traind.trainer.snapshot.memory import Reserve
 
 
 @dataclass(frozen=True)
@@ -36,6 +30,7 @@ class Destinations:
     """The live ones, by the name that each is saved under."""
     owners: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The weights whose optimizer state is saved under these names and one more part."""
+    reserve: Reserve = field(default_factory=Reserve)
 
     def find(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Destination:
         """A weight is filled where it is. Optimizer state is sharded as its weight is."""
@@ -49,18 +44,6 @@ class Destinations:
                 return Destination(weight.detach(), own, rows)
         own_shape = [len(rows), *shape[1:]] if shape else []
         # The user's code may count on other tensors having a storage to themselves.
-        make = allocate if fits else functools.partial(torch.empty, device="cpu")
+        make = self.reserve.take if fits else functools.partial(torch.empty, device="cpu")
         memory = make(own_shape, dtype=dtype)
         return Destination(memory, memory, rows, like)
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Aligned for direct reads, and on huge pages: small ones take longer to fault in than fill."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    padded = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
-    raw = padded[-padded.data_ptr() % mmap.PAGESIZE :][:size]
-    address, length = ctypes.c_void_p(raw.data_ptr()), ctypes.c_size_t(size)
-    _libc.madvise(address, length, _MADV_HUGEPAGE)
-    return raw.view(dtype).view(*shape)

@@ -13,6 +13,7 @@ from traind.trainer.fsdp.tensors import identity
 from traind.trainer.optimization import Optimization
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.destinations import Destinations
+from traind.trainer.snapshot.memory import Reserve
 
 Kind = Literal["replicated", "buffer", "shard", "private"]
 
@@ -64,7 +65,7 @@ class Registry:
             vars(state)["_metadata"] = getattr(component.state_dict(), "_metadata", None)
         component.load_state_dict(state)
 
-    def destinations(self) -> Destinations:
+    def destinations(self, reserve: Reserve) -> Destinations:
         weights: dict[str, torch.Tensor] = {}
         owners: dict[str, torch.Tensor] = {}
         for name, component in self._components.items():
@@ -83,7 +84,7 @@ class Registry:
                 }
             elif isinstance(component, Optimization):
                 owners |= {f"{name}/state.{key}": w for key, w in component.by_name().items()}
-        return Destinations(weights, owners)
+        return Destinations(weights, owners, reserve)
 
     def capture(self, rank: int, ranks: int) -> Capture:
         kinds: dict[object, Kind] = {identity(buffer): "buffer" for buffer in self._root.buffers()}

@@ -21,15 +21,20 @@ from traind.core.store import FolderStore, Store
 from traind.trainer.group import Group
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Placed
-from traind.trainer.snapshot.destinations import Destination, Destinations, allocate
+from traind.trainer.snapshot.destinations import Destination, Destinations
+from traind.trainer.snapshot.memory import allocate
 
 _ANYWHERE = Destinations()
 _READERS = 4
+_OPTIMIZER = "optimizer."
 
 
 class Saved(Protocol):
     progress: Progress
     origin: Origin
+
+    def optimizer_sizes(self, group: Group, is_sharded: bool) -> list[int]:
+        """The bytes of each tensor of optimizer state that this rank is known to need."""
 
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         """The state that this rank had, by component. Every rank must call this."""
@@ -57,6 +62,13 @@ class SavedCheckpoint:
         self._store, self._manifest = store, manifest
         self.progress, self.origin = manifest.progress, manifest.origin
         self.components = set(manifest.state)
+
+    def optimizer_sizes(self, group: Group, is_sharded: bool) -> list[int]:
+        tensors = self._manifest.tensors
+        found = [tensors[name].pieces for name in tensors if name.startswith(_OPTIMIZER)]
+        if is_sharded:
+            return [pieces[group.rank].bytes for pieces in found if len(pieces) == group.size]
+        return [sum(piece.bytes for piece in pieces) for pieces in found]
 
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         with _reading():
@@ -100,12 +112,12 @@ class SavedSnapshot:
         self.progress = Progress(**self._shares[group.rank][1].progress)
         self.origin = origin
 
+    def optimizer_sizes(self, group: Group, is_sharded: bool) -> list[int]:
+        places = self._places(group.rank)
+        return [places[name][1].bytes for name in places if name.startswith(_OPTIMIZER)]
+
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
-        own = self._shares[rank]
-        places = {name: (own[0], place) for name, place in own[1].tensors.items()}
-        for buffer, index in self._shares.values():
-            places |= {name: (buffer, index.tensors[name]) for name in index.shared}
-        far = self._from_other_nodes(to)
+        places, far = self._places(rank), self._from_other_nodes(to)
 
         def tensor(name: str) -> Destination:
             if name in far:
@@ -117,7 +129,15 @@ class SavedSnapshot:
             )
             return found
 
-        return _decode(own[1].state, tensor, _READERS)
+        return _decode(self._shares[rank][1].state, tensor, _READERS)
+
+    def _places(self, rank: int) -> dict[str, tuple[Buffer, Placed]]:
+        """Of the rank's tensors that are on this node."""
+        own = self._shares[rank]
+        places = {name: (own[0], place) for name, place in own[1].tensors.items()}
+        for buffer, index in self._shares.values():
+            places |= {name: (buffer, index.tensors[name]) for name in index.shared}
+        return places
 
     def _from_other_nodes(self, to: Destinations) -> dict[str, Destination]:
         """Tensors that one rank staged for all have to come over the network."""

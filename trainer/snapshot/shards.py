@@ -6,7 +6,7 @@ import os
 import posixpath
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote
 
@@ -49,6 +49,7 @@ _NATIVE_TYPES = frozenset(
     ]
 )
 _MAX_NAME = 200
+_MOST_COPIED_BYTES = 32 << 20
 _THREADS = 8  # they mostly wait, for a sync or for an answer
 
 
@@ -69,35 +70,39 @@ def write_shard(
                 elsewhere[f"0/{component}/{key}"] = _entry(view, reused[name][0], folder)
             else:
                 state[key], paths[name] = view, f"0/{component}/{key}"
-    with ThreadPoolExecutor(_THREADS) as threads:
-        plugin = _Plugin(store, folder, threads, elsewhere)
-        snapshot = Snapshot.take(
-            f"traind://{folder}", app_state, storage_options={"plugin": plugin}
-        )
-
-    tensors, files = {}, plugin.files | {piece.file: file for piece, file in reused.values()}
-    for name, place in index.tensors.items():
-        pieces = [reused[name][0]] if name in reused else []
-        if name in paths:
-            entry = snapshot.metadata.manifest[paths[name]]
-            assert isinstance(entry, TensorEntry)
-            pieces = [_piece(f"{folder}/{entry.location}", entry.byte_range, plugin, buffer, place)]
-        tensors[name] = StoredTensor(
-            dtype=place.dtype, shape=place.whole or place.shape, pieces=pieces
-        )
+    threads = ThreadPoolExecutor(_THREADS)
+    try:
+        plugin, tensors = _Plugin(store, folder, threads, elsewhere), {}
+        taken = Snapshot.take(f"traind://{folder}", app_state, storage_options={"plugin": plugin})
+        # The small ones first: they need not wait for a write.
+        for name, place in sorted(index.tensors.items(), key=lambda item: item[1].bytes):
+            pieces = [reused[name][0]] if name in reused else []
+            if name in paths:
+                entry = taken.metadata.manifest[paths[name]]
+                assert isinstance(entry, TensorEntry)
+                key = f"{folder}/{entry.location}"
+                pieces = [_piece(key, entry.byte_range, plugin, buffer, place)]
+            shape = place.whole or place.shape
+            tensors[name] = StoredTensor(dtype=place.dtype, shape=shape, pieces=pieces)
+        files = {key: write.result() for key, write in plugin.writes.items()}
+    finally:
+        threads.shutdown(cancel_futures=True)
+    files |= {piece.file: file for piece, file in reused.values()}
+    tensors = {name: tensors[name] for name in index.tensors}
     return Shard(rank=index.rank, state=index.state, tensors=tensors, files=files)
 
 
 def _piece(
     key: str, byte_range: list[int] | None, plugin: "_Plugin", buffer: Buffer, place: Placed
 ) -> Piece:
+    own = checksum(buffer.memory(place)) if byte_range else plugin.writes[key].result().checksum
     return Piece(
         offset=place.offset,
         shape=place.shape,
         file=key,
         start=byte_range[0] if byte_range else 0,
         bytes=place.bytes,
-        checksum=checksum(buffer.memory(place)) if byte_range else plugin.files[key].checksum,
+        checksum=own,
     )
 
 
@@ -124,14 +129,18 @@ def _file_name(name: str) -> str:
 
 
 class _Plugin(StoragePlugin):
-    """Sends torchsnapshot's writes to our store, which syncs them, and notes their checksums."""
+    """Sends torchsnapshot's writes to our store, which syncs them, and notes their checksums.
+
+    It does not wait for a write, so that torchsnapshot plans the rest while the disk works.
+    """
 
     def __init__(
         self, store: Store, folder: str, threads: ThreadPoolExecutor, elsewhere: dict[str, Any]
     ) -> None:
         self._store, self._folder, self._threads = store, folder, threads
         self._elsewhere = elsewhere
-        self.files: dict[str, StoredFile] = {}
+        self._copied_bytes = 0
+        self.writes: dict[str, Future[StoredFile]] = {}
 
     async def write(self, write_io: WriteIO) -> None:
         key, data = f"{self._folder}/{write_io.path}", write_io.buf
@@ -142,11 +151,15 @@ class _Plugin(StoragePlugin):
                 metadata["manifest"][path] = entry
                 metadata["manifest"][parent]["keys"].append(name)
             data = json.dumps(metadata).encode()
-        await asyncio.wrap_future(self._threads.submit(self._put, key, data))
+        self.writes[key] = self._threads.submit(self._put, key, data)
+        if write_io.path.startswith("batched/"):  # the others are views of the buffer
+            self._copied_bytes += len(data)
+            if self._copied_bytes > _MOST_COPIED_BYTES:
+                await asyncio.wrap_future(self.writes[key])
 
-    def _put(self, key: str, data: Bytes) -> None:
+    def _put(self, key: str, data: Bytes) -> StoredFile:
         self._store.put(key, data)
-        self.files[key] = StoredFile(bytes=memoryview(data).nbytes, checksum=checksum(data))
+        return StoredFile(bytes=memoryview(data).nbytes, checksum=checksum(data))
 
     async def read(self, read_io: ReadIO) -> None:
         raise OSError("this plugin only writes; open the shard's folder to read it")

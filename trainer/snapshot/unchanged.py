@@ -12,7 +12,7 @@ from traind.core.messages import Write
 from traind.core.store import Store
 from traind.trainer.seeding import derive
 from traind.trainer.snapshot.buffer import Buffer, Index, Placed
-from traind.trainer.snapshot.destinations import allocate
+from traind.trainer.snapshot.memory import allocate
 from traind.trainer.snapshot.shards import Reused
 
 _GLIMPSE_BYTES = 4096

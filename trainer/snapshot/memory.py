@@ -1,0 +1,54 @@
+"""Memory for restored tensors. Its first touch can take longer than reading into it."""
+
+import ctypes
+import math
+import mmap
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+_HUGE_PAGE_BYTES = 2 << 20
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_libc = ctypes.CDLL(None)  # it releases the GIL
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Aligned for direct reads, and on huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    padded = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
+    raw = padded[-padded.data_ptr() % mmap.PAGESIZE :][:size]
+    _advise(raw, _MADV_HUGEPAGE)
+    return raw.view(dtype).view(*shape)
+
+
+def populate(memory: torch.Tensor) -> None:
+    """Have the kernel find its pages, which changes no byte. Kernels before 5.14 refuse."""
+    _advise(memory, _MADV_POPULATE_WRITE)
+
+
+def _advise(memory: torch.Tensor, advice: int) -> None:
+    _libc.madvise(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(memory.nbytes), advice)
+
+
+class Reserve:
+    """Blocks of these sizes, which a thread faults in while the job is being built."""
+
+    def __init__(self, sizes: Iterable[int] = ()) -> None:
+        blocks = [allocate([size], torch.uint8) for size in sizes if size >= _HUGE_PAGE_BYTES]
+        self._by_size: dict[int, list[torch.Tensor]] = defaultdict(list)
+        for block in blocks:
+            self._by_size[len(block)].append(block)
+        if blocks:
+            threading.Thread(target=lambda: list(map(populate, blocks)), daemon=True).start()
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Any thread may call this."""
+        try:
+            block = self._by_size[math.prod(shape) * dtype.itemsize].pop()
+        except IndexError:
+            return allocate(shape, dtype)
+        return block.view(dtype).view(*shape)
