@@ -35,7 +35,10 @@ def read_once(descriptor: int, start: int, buffer: memoryview) -> int:
         )
     else:
         if len(getattr(_thread, "bounce", b"")) < len(buffer):
-            _thread.bounce = memoryview(mmap.mmap(-1, len(buffer), mmap.MAP_PRIVATE))
+            mapping = mmap.mmap(-1, len(buffer), mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            _thread.bounce = memoryview(mapping)
         bounce = _thread.bounce[: len(buffer)]
         done = _past_the_cache(
             descriptor, bounce, lambda part: os.preadv(descriptor, [part], start)

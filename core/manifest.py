@@ -10,7 +10,7 @@ from traind.core.errors import DamageError
 from traind.core.progress import Progress
 from traind.core.store import FolderStore, Store
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 8 << 20
 LARGE_BYTES = 1 << 16
 """A smaller tensor is not worth aligning to a page, copying late, or reusing."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,7 +26,7 @@ from traind.trainer.snapshot.destinations import Destination, Destinations
 from traind.trainer.snapshot.memory import allocate
 
 _ANYWHERE = Destinations()
-_READERS = 4
+_READERS = 8
 _OPTIMIZER = "optimizer."
 
 
@@ -81,7 +82,10 @@ class SavedCheckpoint:
         trees = self._manifest.state | self._manifest.rank_state.get(rank, {})
         # A bucket's client is another process, and reads each object in parallel parts anyway.
         readers = 1 if is_url(self._store.location()) else _READERS
-        return _decode({n: trees[n] for n in names}, lambda name: self._tensor(name, to), readers)
+        wanted, tensors = {name: trees[name] for name in names}, self._manifest.tensors
+        return _decode(
+            wanted, lambda n: self._tensor(n, to), lambda n: math.prod(tensors[n].shape), readers
+        )
 
     def _tensor(self, name: str, to: Destinations) -> Destination:
         stored = self._manifest.tensors[name]
@@ -129,7 +133,10 @@ class SavedSnapshot:
             )
             return found
 
-        return _decode(self._shares[rank][1].state, tensor, _READERS)
+        def size(name: str) -> int:
+            return 0 if name in far else places[name][1].bytes
+
+        return _decode(self._shares[rank][1].state, tensor, size, _READERS)
 
     def _places(self, rank: int) -> dict[str, tuple[Buffer, Placed]]:
         """Of the rank's tensors that are on this node."""
@@ -165,9 +172,10 @@ def _reading() -> Iterator[None]:
 
 
 def _decode(
-    trees: Mapping[str, Any], load: Callable[[str], Destination], threads: int
+    trees: Mapping[str, Any], load: Callable[[str], Destination], size: Callable[[str], int], threads: int
 ) -> dict[str, Any]:
     names = list(dict.fromkeys(codec.tensor_names(list(trees.values()))))
+    names.sort(key=size, reverse=True)  # or one thread is left with a large one at the end
     with ThreadPoolExecutor(threads) as pool:
         loaded = dict(zip(names, pool.map(load, names), strict=True))
     tensor = functools.cache(lambda name: (loaded.pop(name, None) or load(name)).filled())
