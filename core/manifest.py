@@ -1,5 +1,6 @@
 """The manifest: the one document whose arrival in the store commits a checkpoint."""
 
+import mmap
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from traind.core.errors import DamageError
 from traind.core.progress import Progress
 from traind.core.store import FolderStore, Store
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES, _BUCKET_CHUNK_BYTES = 8 << 20, 64 << 20
 LARGE_BYTES = 1 << 16
 """A smaller tensor is not worth aligning to a page, copying late, or reusing."""
 
@@ -122,11 +123,28 @@ def read_piece(store: Store, piece: Piece, buffer: memoryview) -> None:
     """Fill `buffer` with a piece, verified."""
     # From a folder in chunks, so that each is hashed while it is in the processor's cache.
     size = _CHUNK_BYTES if isinstance(store, FolderStore) else max(1, len(buffer))
-    digest, count = new_checksum(), 0
+    _read(store, piece, (buffer[at : at + size] for at in range(0, max(1, len(buffer)), size)))
+
+
+def check_piece(store: Store, piece: Piece, scratch: memoryview) -> None:
+    """Verify a piece of any size, by reading it through `scratch`."""
+    starts = range(0, max(1, piece.bytes), len(scratch))
+    _read(store, piece, (scratch[: piece.bytes - at] for at in starts))
+
+
+def new_scratch(store: Store) -> memoryview:
+    """A bucket reads a large range in parallel parts."""
+    size = _CHUNK_BYTES if isinstance(store, FolderStore) else _BUCKET_CHUNK_BYTES
+    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+
+
+def _read(store: Store, piece: Piece, parts: Iterable[memoryview]) -> None:
+    digest, at, count = new_checksum(), piece.start, 0
     try:
-        for at in range(0, max(1, len(buffer)), size):
-            count += store.get_into(piece.file, piece.start + at, buffer[at : at + size])
-            digest.update(buffer[at : at + size])
+        for part in parts:
+            count += store.get_into(piece.file, at, part)
+            digest.update(part)
+            at += len(part)
     except FileNotFoundError:
         raise DamageError(f"{store.location(piece.file)} is missing") from None
     if count != piece.bytes:
@@ -153,8 +171,9 @@ def verify_sizes(store: Store, manifest: Manifest) -> None:
 def verify(store: Store, manifest: Manifest, *, tensors: bool = True) -> None:
     """Check every file. Without `tensors`, leave the bytes that a restore checks as it reads."""
     verify_sizes(store, manifest)
+    scratch = new_scratch(store)
     holds_tensors = {piece.file for tensor in manifest.tensors.values() for piece in tensor.pieces}
     for key, file in manifest.files.items():
         if tensors or key not in holds_tensors:
             whole = Piece(offset=[], shape=[], file=key, start=0, **file.model_dump())
-            read_piece(store, whole, memoryview(bytearray(file.bytes)))
+            check_piece(store, whole, scratch)

@@ -53,10 +53,10 @@ class Store(Protocol):
         """Remove what interrupted writes and deletions left there. None may be under way."""
 
 
-def open_store(location: str) -> Store:
+def open_store(location: str, reads_once: bool = False) -> Store:
     """`location` is a folder, or a URL such as `s3://bucket/prefix`."""
     if not is_url(location):
-        return FolderStore(Path(location))
+        return FolderStore(Path(location), reads_once)
     from traind.core.buckets.store import ObjectStore  # a run on a folder never loads obstore
 
     return ObjectStore(parse_address(location))

@@ -1,7 +1,8 @@
 """Runs that format version 1 wrote. Every later release must open them whole.
 
-Each is the harness's plain job, with a scale of 0.5 from step 2, a pin on that step's checkpoint,
-an evaluation on request at step 3, and a preemption at step 6.
+Each of `RUNS` is the harness's plain job, with a scale of 0.5 from step 2, a pin on that step's checkpoint,
+an evaluation on request at step 3, and a preemption at step 6. Each of `RICH` was killed at step 4,
+rolled back to step 2 on request, and preempted at step 6.
 """
 
 import shutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import traind
-from tests.harness import needs_fsdp
+from tests.harness import RANDOM, needs_fsdp
 from tests.plain_loop import train_by_hand
 
 STORED = Path(__file__).with_name("stored") / "format-1"
@@ -19,6 +20,23 @@ RUNS = {
     "one-rank": {},
     "ddp": {"cluster.ranks_per_node": 2},
     "fsdp": {"cluster.ranks_per_node": 2, "cluster.strategy": "fsdp"},
+}
+SGD = {"_target_": "torch.optim.SGD", "lr": 0.1, "momentum": 0.9}
+RICH = {
+    "features": RANDOM
+    | {
+        "model._target_": "extras.WithFrozenTable",
+        "model.dropout": 0,  # its masks depend on how torch was built
+        "optimizer": SGD,
+        "ema": {"decay": 0.9, "warmup_steps": 3},
+        "hooks": [{"_target_": "extras.Diary"}],
+        "checkpoint.best": [{"metric": "val/loss", "mode": "min"}],
+    },
+    "stream": {
+        "optimizer": SGD,
+        "data.train": {"_target_": "extras.StatefulStream", "sizes": [60]},
+        "data.num_workers": 1,
+    },
 }
 
 
@@ -44,3 +62,22 @@ def test_it_is_read_and_resumed(make_project, name):
     torch.testing.assert_close(dict(project.weights()), dict(weights))
     assert run.history("train/loss").values == pytest.approx(history["train/loss"], rel=1e-5)
     assert run.history("val/loss").steps == [3, 4, 8, 10]
+
+
+@pytest.mark.parametrize("name", RICH)
+def test_one_with_more_kinds_of_state_ends_as_a_new_run_does(make_project, uninterrupted, name):
+    """This also holds the seeds and the data order to what they were."""
+    project = make_project(RICH[name])
+    shutil.copytree(STORED / name, project.run_dir)
+    project.cli("verify", project.run_dir)
+    output = project.run()
+    assert "resumed at step 6" in output
+    assert "damaged" not in output
+    assert "is lost" not in output
+    expected = uninterrupted(RICH[name])
+    close = {"rtol": 1e-3, "atol": 1e-4}
+    torch.testing.assert_close(dict(project.weights()), dict(expected.weights()), **close)
+    histories = project.histories()
+    for metric, history in expected.histories().items():
+        assert histories[metric]["steps"] == history["steps"]
+        assert histories[metric]["values"] == pytest.approx(history["values"], rel=1e-3)

@@ -253,6 +253,14 @@ class Restless(toy.Net):
         return super().forward(x * drift * self.still[0, 0])
 
 
+class WithFrozenTable(toy.Net):
+    """Just large enough for checkpoints to share its file."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.register_buffer("table", torch.arange(1 << 14, dtype=torch.int32))
+
+
 class Meddler:
     """A hook that changes a weight before each step, and later the optimizer's state too."""
 

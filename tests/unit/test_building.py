@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import random
 
 import pytest
 import torch
@@ -184,6 +185,15 @@ def test_a_file_that_another_module_hides_is_named(build, tmp_path):
     (tmp_path / "random.py").write_text("def pad(samples): pass")
     with pytest.raises(UsageError, match=r"hides your random\.py"):
         build({"data.collate": "random.pad"})
+
+
+def drawing(model, batch):
+    return {**model.loss(*batch), "drawn": random.randrange(10**6)}
+
+
+def test_each_step_has_its_own_seed_and_it_is_the_released_one(build):
+    job = build({"step": f"{__name__}.drawing"})
+    assert [first_step(job)["train/drawn"] for _ in range(3)] == [797727, 499597, 678652]
 
 
 def test_nested_batches_reach_the_device():

@@ -172,7 +172,10 @@ def _reading() -> Iterator[None]:
 
 
 def _decode(
-    trees: Mapping[str, Any], load: Callable[[str], Destination], size: Callable[[str], int], threads: int
+    trees: Mapping[str, Any],
+    load: Callable[[str], Destination],
+    size: Callable[[str], int],
+    threads: int,
 ) -> dict[str, Any]:
     names = list(dict.fromkeys(codec.tensor_names(list(trees.values()))))
     names.sort(key=size, reverse=True)  # or one thread is left with a large one at the end

@@ -23,7 +23,7 @@ def serve_writes(start: StartWriter, descriptors: list[int]) -> None:
     process.set_name("traind-writer")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
-    channel, store = Channel(descriptors[0]), open_store(start.store)
+    channel, store = Channel(descriptors[0]), open_store(start.store, reads_once=True)
     buffers = [Buffer(descriptor) for descriptor in descriptors[1:]]
     changes = Changes(store)
     while isinstance(order := channel.receive(), Write):
