@@ -1,8 +1,8 @@
 """Runs that format version 1 wrote. Every later release must open them whole.
 
-Each of `RUNS` is the harness's plain job, with a scale of 0.5 from step 2, a pin on that step's checkpoint,
-an evaluation on request at step 3, and a preemption at step 6. Each of `RICH` was killed at step 4,
-rolled back to step 2 on request, and preempted at step 6.
+Each of `RUNS` is the harness's plain job, with a scale of 0.5 from step 2, a pin on that step's
+checkpoint, an evaluation on request at step 3, and a preemption at step 6. Each of `RICH` was
+killed at step 4, rolled back to step 2 on request, and preempted at step 6.
 """
 
 import shutil
