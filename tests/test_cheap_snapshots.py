@@ -101,3 +101,16 @@ def test_a_final_checkpoint_inherits_no_rotten_file(make_project):
     rotten.write_bytes(bytes(rotten.stat().st_size))
     assert "is written again" in project.run("checkpoint.every_steps=null")
     assert project.weights()["still"].all()
+
+
+def test_a_missing_file_is_not_reused(make_project):
+    """The third checkpoint would point to the first one's copy."""
+    changes = {**RESTLESS, **EVERY_STEP, "model.size": 512, "ema": None, "train.max_steps": 4}
+    project = make_project(changes)
+    project.plant("update-3", "hold")
+    daemon = project.start()
+    daemon.wait_for_status(lambda status: (status["last_checkpoint"] or {}).get("step") == 2)
+    (project.store / manifests(project)[1].tensors["model/still"].pieces[0].file).unlink()
+    project.release("update-3")
+    daemon.finish()
+    assert project.weights(manifests(project)[3].id)["still"].all()

@@ -119,3 +119,15 @@ def test_a_rollback_gives_up_the_future_for_good_and_a_pin_keeps_its_target(make
     next((project.store / "checkpoints" / target).rglob("batched/*")).write_bytes(b"")
     assert "cannot be used" in project.cli("rollback", project.run_dir, target, expect=1)
     assert project.checkpoint_steps() == [10, 2]
+
+
+def test_a_checkpoint_in_a_pause_has_the_scale_that_was_set_in_it(make_project):
+    project = make_project()
+    project.plant("update-2", "hold")
+    daemon, client = project.start(), traind.Client(project.run_dir)
+    daemon.pause_at(2)
+    client.scale_lr(0.5)
+    client.checkpoint()
+    client.scale_lr(9)
+    client.rollback(client.checkpoints()[0].id)
+    assert client.lr().scale == 0.5
