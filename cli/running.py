@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import logging.handlers
 import os
@@ -35,6 +36,8 @@ def run_config(
     watch: Callable[[Run], None] = lambda _: None,
     json_logs: bool = False,
 ) -> NoReturn:
+    gc.freeze()
+    gc.enable()
     process.set_name("traind")
     console, log_file = RunConsole(json_logs), _LogFile()
     # Printing has a thread of its own, so that a stalled terminal or disk cannot stall the daemon.

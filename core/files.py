@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import secrets
@@ -15,7 +16,22 @@ Bytes = bytes | bytearray | memoryview
 
 _PARTIAL_SUFFIX = ".partial"
 _DIRECT_FROM_BYTES = 1 << 20
+_MFD_CLOEXEC, _RWF_NOWAIT = 1, 8
 _thread = threading.local()
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    """conda builds Python for an old libc, so its `os` lacks calls that the system has."""
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file that lives in memory, and has no path."""
+    descriptor: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def read_into(descriptor: int, start: int, buffer: memoryview) -> int:
@@ -50,13 +66,12 @@ def read_once(descriptor: int, start: int, buffer: memoryview) -> int:
 def _is_cached(descriptor: int, start: int) -> bool:
     """Or the file system cannot say."""
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # asking must not start a read-ahead
-    try:
-        os.preadv(descriptor, [bytearray(1)], start + mmap.PAGESIZE, os.RWF_NOWAIT)
-    except OSError as error:
-        return error.errno != errno.EAGAIN
-    finally:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
-    return True
+    byte, offset = ctypes.c_char(), ctypes.c_int64(start + mmap.PAGESIZE)
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    would_wait = _libc().preadv2(descriptor, vector, 1, offset, _RWF_NOWAIT) < 0
+    would_wait = would_wait and ctypes.get_errno() == errno.EAGAIN
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
+    return not would_wait
 
 
 def _address(memory: memoryview) -> int:

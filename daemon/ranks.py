@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 
 from traind.core import process
+from traind.core.files import memory_file
 from traind.core.messages import Launch, LauncherDied, RankExited, RankFiles, Started
 from traind.daemon.forker import Forker
 from traind.daemon.link import Link
@@ -30,7 +31,7 @@ class Ranks:
         self._launcher = Link(functools.partial(self._hear, first_rank))
         self._launcher.closed.add_done_callback(self._on_launcher_gone)
         self._links = [Link(functools.partial(self._hear, rank)) for rank in self._numbers]
-        self._stack_files = {rank: os.memfd_create("traind-stacks") for rank in self._numbers}
+        self._stack_files = {rank: memory_file("traind-stacks") for rank in self._numbers}
         self._outputs = [Output(rank) for rank in self._numbers]
         self._pids: list[int] = []
         self._group: int | None = None

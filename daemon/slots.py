@@ -1,12 +1,12 @@
 """The snapshot buffers, and who may use which. The daemon owns them, so they outlive the ranks."""
 
 import contextlib
-import os
 from collections import Counter
 from pathlib import Path
 
 import psutil
 
+from traind.core.files import memory_file
 from traind.core.messages import SLOTS, Staged
 
 _SPARE_BYTES = 256 << 20
@@ -20,7 +20,7 @@ _CGROUP_FILES = (
 def create_buffers(ranks: int) -> list[tuple[int, ...]]:
     """Descriptors by rank and slot. They take no memory until a rank writes to them."""
     return [
-        tuple(os.memfd_create(f"traind-snapshot-{rank}-{slot}") for slot in range(SLOTS))
+        tuple(memory_file(f"traind-snapshot-{rank}-{slot}") for slot in range(SLOTS))
         for rank in range(ranks)
     ]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import toy
-from torchsnapshot import Snapshot
 
 from tests.harness import ENDLESS, assert_same_weights
 from tests.plain_loop import train_by_hand
+from traind.trainer.snapshot.shards import Snapshot  # stock, and importable on any torch
 
 
 def manifest_of(checkpoint):

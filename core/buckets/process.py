@@ -17,7 +17,7 @@ from traind.core import process
 from traind.core.buckets.address import is_url, parse_address
 from traind.core.channel import Channel
 from traind.core.errors import TraindError
-from traind.core.files import Bytes
+from traind.core.files import Bytes, memory_file
 from traind.core.store import Store, open_store
 
 _WINDOW_BYTES = 64 << 20
@@ -35,7 +35,7 @@ class StoreProcess:
         self._address = parse_address(location)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
-        with theirs, os.fdopen(os.memfd_create("traind-reader"), "r+b") as window:
+        with theirs, os.fdopen(memory_file("traind-reader"), "r+b") as window:
             window.truncate(_WINDOW_BYTES)
             self._window = memoryview(mmap.mmap(window.fileno(), 0))
             descriptors = [theirs.fileno(), window.fileno()]

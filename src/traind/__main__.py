@@ -1,5 +1,6 @@
 """Entry point of the `traind` command."""
 
+import gc
 import signal
 import sys
 
@@ -10,6 +11,7 @@ def main() -> None:
     if sys.argv[1:2] == ["run"]:
         # The imports below take a moment. A preemption that comes now waits for the daemon.
         signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
+        gc.disable()  # until they are done: collections would take a third of their time
     from traind.cli.app import main as run_command
 
     run_command()

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from traind.core.files import memory_file
 from traind.trainer.snapshot import copier
 from traind.trainer.snapshot.buffer import Buffer
 from traind.trainer.snapshot.staging import Stager
@@ -46,7 +47,7 @@ def test_a_snapshot_has_the_state_of_its_boundary(build, go, changes, is_whole):
 
     step()
     expected = {name: t.clone() for name, t in job.registry.capture(0, 1).tensors.items()}
-    descriptor = os.memfd_create("test")
+    descriptor = memory_file("test")
     Stager(job, [descriptor]).stage(0, lambda _: None)
     step()
     go.set()

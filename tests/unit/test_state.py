@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from traind.core.catalog import Catalog, read_manifest
+from traind.core.files import memory_file
 from traind.core.manifest import Manifest, Origin, merge_shards
 from traind.core.messages import Write
 from traind.core.progress import Progress
@@ -41,7 +42,7 @@ class Holder:
 
 @pytest.fixture(params=["memory", "checkpoint"])
 def round_trip(request, tmp_path):
-    descriptor = os.memfd_create("test")
+    descriptor = memory_file("test")
 
     def round_trip(state):
         registry = Registry(torch.nn.Module())

@@ -1,11 +1,12 @@
 """Writes one rank's buffer as a torchsnapshot snapshot. Only this module imports torchsnapshot."""
 
 import asyncio
+import contextlib
 import json
 import os
 import posixpath
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote
@@ -18,8 +19,19 @@ from traind.core.manifest import Piece, Shard, StoredFile, StoredTensor
 from traind.core.store import Store
 from traind.trainer.snapshot.buffer import Buffer, Index, Placed
 
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
+
+@contextlib.contextmanager
+def _jit_script_for_import() -> Iterator[None]:
+    """torchsnapshot decorates some helpers with it. torch deprecated it, and later removed it."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
+        if not hasattr(torch.jit, "script"):
+            vars(torch.jit)["script"] = lambda function: function
+            stack.callback(vars(torch.jit).pop, "script")
+        yield
+
+
+with _jit_script_for_import():
     from torchsnapshot import Snapshot, StateDict
     from torchsnapshot.io_types import ReadIO, StoragePlugin, WriteIO
     from torchsnapshot.manifest import TensorEntry
