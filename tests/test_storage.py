@@ -137,12 +137,16 @@ def test_a_read_error_is_retried_and_never_taken_for_damage(make_project, when, 
     assert 10 in project.checkpoint_steps()
 
 
+def running_with_a_checkpoint(make_project):
+    project = make_project(ENDLESS)
+    project.slow_down()
+    daemon = project.start()
+    daemon.wait_for_step(1)
+    return project, daemon, daemon.post("checkpoints")["step"]
+
+
 def test_a_daemon_that_was_replaced_cannot_commit(make_project):
-    first = make_project(ENDLESS)
-    first.slow_down()
-    stale = first.start()
-    stale.wait_for_step(1)
-    saved = stale.post("checkpoints")["step"]
+    first, stale, saved = running_with_a_checkpoint(make_project)
     second = make_project({"checkpoint.store": str(first.store), "train.max_steps": saved + 1})
     second.run()
     before = second.checkpoints()
@@ -152,11 +156,7 @@ def test_a_daemon_that_was_replaced_cannot_commit(make_project):
 
 
 def test_a_daemon_that_is_replaced_in_mid_write_does_not_commit(make_project):
-    first = make_project(ENDLESS)
-    first.slow_down()
-    stale = first.start()
-    stale.wait_for_step(1)
-    saved = stale.post("checkpoints")["step"]
+    first, stale, saved = running_with_a_checkpoint(make_project)
     writer = stale.hold_writer()
     stale.wait_for_step(saved + 1)
     segments = len(list(first.store.glob("history/*.json")))

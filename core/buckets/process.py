@@ -23,9 +23,9 @@ from traind.core.store import Store, open_store
 _WINDOW_BYTES = 64 << 20
 
 
-def open_store_apart(location: str) -> Store:
+def open_store_apart(location: str, reads_once: bool = False) -> Store:
     """Like `open_store`, for one thread of a process that runs the user's code."""
-    return StoreProcess(location) if is_url(location) else open_store(location)
+    return StoreProcess(location) if is_url(location) else open_store(location, reads_once)
 
 
 class StoreProcess:

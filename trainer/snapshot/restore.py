@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +17,7 @@ from traind.core.errors import StoreError
 from traind.core.manifest import Manifest, Origin, Piece, read_piece, verify
 from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
 from traind.core.progress import Progress
-from traind.core.store import FolderStore, Store
+from traind.core.store import Store
 from traind.trainer.group import Group
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Placed
@@ -44,10 +43,8 @@ class Saved(Protocol):
 def open_saved(launch: Launch, node: Sequence[RankFiles], group: Group) -> Saved | None:
     source = launch.plan.resume
     if isinstance(source, FromCheckpoint):
-        store = open_store_apart(launch.store)
         reads_once = len(node) == 1 or launch.config.settings.cluster.strategy == "fsdp"
-        if reads_once and not is_url(launch.store):
-            store = FolderStore(Path(launch.store), reads_once)
+        store = open_store_apart(launch.store, reads_once)
         with _reading():
             return SavedCheckpoint(store, read_manifest(store, source.id))
     if isinstance(source, FromMemory):
