@@ -3,14 +3,15 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from traind import __version__
 from traind.cli import watching
 from traind.cli.watching import AsJson
-from traind.core.errors import EXIT_FAILED, TraindError, UsageError
+from traind.core.errors import EXIT_FAILED, TraindError, UsageError, suggestion
 
 app = typer.Typer(
     help="Train a PyTorch model so that it can be interrupted at any moment and resume bit for bit."
@@ -29,6 +30,20 @@ Overrides = Annotated[
 ]
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
 CheckpointName = Annotated[str, typer.Option(metavar="ID|latest|best[:METRIC]")]
+
+
+class _WithOverrides(TyperCommand):
+    """Most trainers take `--lr 0.1`, so people try that here."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = [name for param in self.get_params(ctx) for name in param.opts if name[0] == "-"]
+        for name, _, _ in (arg.partition("=") for arg in args if arg.startswith("--")):
+            if name not in (*known, "--"):
+                raise UsageError(
+                    f"there is no option {name}{suggestion(name, known)}\n"
+                    "A config key is set with no dashes, as in optimizer.lr=1e-3"
+                )
+        return super().parse_args(ctx, args)
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,7 +75,7 @@ def init(
     write_starter(directory, text or [])
 
 
-@app.command()
+@app.command(cls=_WithOverrides)
 def run(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -86,7 +101,7 @@ def run(
     run_config(loaded, accept_changes, json_logs=json_logs)
 
 
-@app.command()
+@app.command(cls=_WithOverrides)
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Validate a config, build its objects, and print it resolved, without training."""
     from traind.cli.project import check_config
@@ -104,7 +119,7 @@ def template(
     print(json.dumps(describe.json_schema(), indent=2) if schema else describe.template().rstrip())
 
 
-@app.command()
+@app.command(cls=_WithOverrides)
 def report(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -117,7 +132,7 @@ def report(
     show_report(config, overrides or [], depth, as_json)
 
 
-@app.command("eval")
+@app.command("eval", cls=_WithOverrides)
 def evaluate(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -125,13 +140,16 @@ def evaluate(
     split: Annotated[str | None, typer.Option(metavar="val|test", help="By default both.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Evaluate a checkpoint of the run, or the weights of `init_from` if there is no run yet."""
+    """Evaluate a checkpoint of the run, or the weights of `init_from` if there is no run yet.
+
+    To have a running daemon evaluate now, use `traind evaluate`.
+    """
     from traind.cli.model import show_evaluation
 
     show_evaluation(config, overrides or [], checkpoint, split, as_json)
 
 
-@app.command()
+@app.command(cls=_WithOverrides)
 def drill(
     config: ConfigFile,
     overrides: Overrides = None,

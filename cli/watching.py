@@ -1,9 +1,12 @@
 """The subcommands that look at a run or steer it. None of them imports torch."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from traind.core.errors import UsageError
 
 if TYPE_CHECKING:
     from traind.api.client import Client
@@ -141,6 +144,8 @@ def evaluate(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 
     `traind metrics` then shows the result. For a checkpoint, use `traind eval`.
     """
+    if target.endswith((".yaml", ".yml")) and Path(target).is_file():
+        raise UsageError(f"{target} is a config; to evaluate its checkpoint, use `traind eval`")
     _command(target, as_json, lambda client: client.evaluate(wait=wait))
 
 

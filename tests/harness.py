@@ -24,6 +24,7 @@ from traind.trainer.export import export_weights
 
 TRAIND = str(Path(sys.executable).with_name("traind"))
 USER_CODE = Path(__file__).with_name("project")
+TAPS = Path(__file__).with_name("taps")
 PATIENCE = 120
 
 # 22 samples in batches of 6 make 4 steps an epoch, the last with 4 samples.
@@ -89,6 +90,18 @@ def assert_same_run(actual, expected):
     assert actual.histories() == expected.histories()
 
 
+@contextlib.contextmanager
+def unreadable(checkpoint):
+    """Reading its manifest is an error, and not that of a missing file."""
+    manifest = Path(checkpoint["location"], "manifest.json")
+    away, loop = manifest.with_name("away"), manifest.with_name("loop")
+    away.hardlink_to(manifest)
+    loop.symlink_to(manifest.name)
+    loop.replace(manifest)  # in one move each way, so it is at no time missing
+    yield
+    away.replace(manifest)
+
+
 class Project:
     def __init__(self, folder, changes=None):
         self.folder = Path(folder)
@@ -132,6 +145,11 @@ class Project:
         draft = self.folder / "draft"
         draft.write_text(json.dumps({"action": action, "always": always}))
         draft.replace(self.folder / f"fault.{point}.{rank}")
+
+    def tap(self):
+        """Let the daemons that start from now on reach the points in `taps/`."""
+        paths = [TAPS, self.folder, *filter(None, [os.environ.get("PYTHONPATH")])]
+        self.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
 
     def remove_faults(self):
         for file in self.folder.glob("fault.*"):

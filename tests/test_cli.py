@@ -91,6 +91,9 @@ def test_wrong_targets_are_named(make_project, uninterrupted):
     assert "is not a run directory" in project.cli("status", project.folder / "no", expect=2)
     assert f"mean {finished.run_dir}?" in project.cli("status", finished.folder, expect=2)
     assert "cannot read the config" in project.cli("run", project.folder / "no.yaml", expect=2)
+    assert "use `traind eval`" in project.cli("evaluate", project.file, expect=2)
+    assert "as in optimizer.lr=" in project.cli("run", project.file, "--lr", "0.1", expect=2)
+    assert "'--accept-changes'?" in project.cli("run", project.file, "--accept", expect=2)
     export = ["export", finished.run_dir]
     assert ".safetensors or .pt" in project.cli(*export, project.folder / "w.bin", expect=2)
     wrong_id = project.cli(*export, project.folder / "w.pt", "--checkpoint", "../x", expect=2)

@@ -4,14 +4,24 @@ import contextlib
 import json
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from tests.harness import ENDLESS, RANDOM, TRAIND, Daemon, assert_same_run, needs_fsdp, slow
+from tests.harness import (
+    ENDLESS,
+    RANDOM,
+    TRAIND,
+    Daemon,
+    assert_same_run,
+    needs_fsdp,
+    slow,
+    unreadable,
+)
 from tests.network import Network
+from traind.core.store import open_store
+from traind.daemon.cluster.lease import Lease, Term
 
 TOKEN = "one token for all"
 QUICK = {"cluster.node_timeout_seconds": 6, "cluster.join_seconds": 0, "checkpoint.every_steps": 2}
@@ -222,6 +232,19 @@ def test_a_leader_that_wakes_after_its_time_follows_the_new_one(make_project, st
     assert_each_sample_was_used_once_an_epoch(project)
 
 
+def test_a_leader_commits_nothing_once_another_has_the_lease(make_project, network, start):
+    """The other has yet to write to the journal, and this one's next renewal is far off."""
+    project = make_project({**QUICK, "cluster.nodes": "1:2", "cluster.node_timeout_seconds": 3600})
+    project.plant("update-3", "hold")
+    (leader,) = form(start, project, 1)
+    leader.wait_for_status(lambda status: status["last_checkpoint"])
+    term = Term(daemon="other", node="n1", address=network.address(1), port=1)
+    assert Lease(open_store(str(project.store)), 2, term).take()
+    project.release("update-3")
+    leader.wait_for(lambda: "another node has become the leader" in leader.output)
+    assert project.checkpoint_steps() == [2]
+
+
 def test_a_node_with_another_token_or_config_is_told_so(make_project, start, tmp_path):
     store = tmp_path / "store"
     project = make_project({**QUICK, "cluster.nodes": 2, "checkpoint.store": str(store)})
@@ -246,13 +269,9 @@ def test_a_bad_newcomer_and_an_outage_end_nothing_and_a_failure_ends_all(make_pr
 
     b = start(project, 1)
     a.wait_for_crew(a, b)
-    manifest = Path(a.status()["last_checkpoint"]["location"], "manifest.json")
-    manifest.rename(manifest.with_name("away"))
-    manifest.mkdir()  # reading it is an error now, and not that of a missing file
-    b.signal_machine(signal.SIGKILL)
-    a.wait_for(lambda: "waiting for the store" in a.output)
-    manifest.rmdir()
-    manifest.with_name("away").rename(manifest)
+    with unreadable(a.status()["last_checkpoint"]):
+        b.signal_machine(signal.SIGKILL)
+        a.wait_for(lambda: "waiting for the store" in a.output)
     a.wait_for_crew(a)
 
     b = start(project, 1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import toy
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights
+from tests.harness import RANDOM, assert_same_run, assert_same_weights, unreadable
 from tests.plain_loop import train_by_hand
 
 # With no shuffling, sample 7 is in the second batch of each epoch of four.
@@ -72,6 +72,21 @@ def test_a_rollback_depends_on_step_numbers_alone(make_project, policy, every_st
     assert_same_weights(project.weights(), weights)
     assert project.histories()["train/loss"]["values"] == history["train/loss"]
     assert project.checkpoint_steps() == [12]
+
+
+def test_a_rollback_waits_for_a_store_that_is_down(make_project):
+    recovery = {"on_nonfinite": "rollback", "rollback_steps": 3}
+    changes = {"data.train.size": 120, "data.train.poisoned": [50], "recovery": recovery}
+    project = make_project(POISONED | STEP_LR | changes | {"checkpoint.every_steps": 5})
+    project.plant("update-7", "hold")
+    daemon = project.start()
+    base = daemon.wait_for_status(lambda status: status["last_checkpoint"])["last_checkpoint"]
+    with unreadable(base):
+        project.release("update-7")
+        daemon.wait_for(lambda: "waiting for the store" in daemon.output)
+        assert "rolling back" not in daemon.output
+    assert "damaged" not in daemon.finish()
+    assert_same_weights(project.weights(), by_hand(10, size=120, leave_out=range(5, 9))[0])
 
 
 def test_divergence_that_rollbacks_cannot_cure_fails(make_project):

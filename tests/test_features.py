@@ -125,6 +125,16 @@ def test_the_best_and_the_milestones_outlast_pruning_and_restarts(make_project):
     assert manifest["metadata"] == {"by": "é"}
 
 
+def test_a_best_checkpoint_that_a_rollback_cannot_bring_back_is_named(make_project):
+    best = [{"metric": "val/loss", "mode": "min"}]
+    project = make_project({"checkpoint": {"best": best, "keep_last": 1, "keep_steps": [6]}})
+    project.run()
+    assert project.checkpoint_steps() == [10, 6]
+    project.cli("rollback", project.run_dir, project.checkpoints()[1]["id"])
+    refusal = project.cli("export", project.run_dir, "out.pt", "--checkpoint=best", expect=1)
+    assert "step 4 was best by val/loss, but its checkpoint is gone" in refusal
+
+
 def test_hooks_run_in_order_and_an_epoch_starts_once(make_project):
     hooks = [{"_target_": "extras.Diary", "name": name, "_priority_": -ord(name)} for name in "ab"]
     test = {"_target_": "toy.Points", "size": 3}

@@ -131,3 +131,20 @@ def test_a_checkpoint_in_a_pause_has_the_scale_that_was_set_in_it(make_project):
     client.scale_lr(9)
     client.rollback(client.checkpoints()[0].id)
     assert client.lr().scale == 0.5
+
+
+def test_the_target_of_a_rollback_is_not_pruned_while_it_is_checked(make_project):
+    project = make_project({"checkpoint.keep_last": 1})
+    project.tap()
+    project.plant("update-2", "hold")
+    project.plant("update-4", "hold")
+    daemon, client = project.start(), traind.Client(project.run_dir)
+    daemon.pause_at(2)
+    project.plant("read-tensors", "hold")
+    rollback = client.rollback(client.checkpoints()[0].id, wait=0)
+    project.wait_until_reached("read-tensors")
+    client.resume()
+    daemon.pause_at(4)
+    project.release("read-tensors")
+    record = daemon.wait_for_command(rollback.model_dump())
+    assert (record["state"], record["step"], project.checkpoint_steps()) == ("done", 2, [2])

@@ -140,6 +140,7 @@ def test_a_read_error_is_retried_and_never_taken_for_damage(make_project, when, 
 def running_with_a_checkpoint(make_project):
     project = make_project(ENDLESS)
     project.slow_down()
+    project.tap()
     daemon = project.start()
     daemon.wait_for_step(1)
     return project, daemon, daemon.post("checkpoints")["step"]
@@ -170,16 +171,52 @@ def test_a_daemon_that_is_replaced_in_mid_write_does_not_commit(make_project):
     assert sorted(first.store.rglob("manifest.json")) == manifests
 
 
-def test_under_a_tight_cgroup_limit_one_buffer_does(make_project, uninterrupted):
+def test_a_commit_that_comes_just_after_a_takeover_is_neither_reported_nor_counted(make_project):
+    first, stale, saved = running_with_a_checkpoint(make_project)
+    stale.wait_for_step(saved + 1)
+    first.plant("write-manifest", "hold")
+    stale.post("checkpoints", expect=202, wait=0)
+    first.wait_until_reached("write-manifest")
+    second = make_project({"checkpoint.store": str(first.store), "train.max_steps": saved + 1})
+    second.run()
+    before = second.checkpoints()
+    (first.store / "checkpoints" / "0001-000002").mkdir()  # as if it had not been swept yet
+    first.release("write-manifest")
+    output = stale.finish(1)
+    assert (first.store / "checkpoints" / "0001-000002" / "manifest.json").exists()
+    assert "another traind has taken over" in output
+    assert "checkpoint 0001-000002" not in output
+    assert second.checkpoints() == before
+
+
+def under_a_tight_cgroup_limit():
     isolate = ["unshare", "--mount", "--map-root-user"]
     need(*isolate, "true")
     limit = (
         "mount -t tmpfs tmpfs /sys/fs/cgroup && cd /sys/fs/cgroup && echo 9000000 > memory.max && "
         'echo 0 > memory.current && echo file 0 > memory.stat && exec "$@"'
     )
+    return [*isolate, "sh", "-c", limit, "sh"]
+
+
+def test_under_a_tight_cgroup_limit_one_buffer_does(make_project, uninterrupted):
     project = make_project(RANDOM | {"checkpoint.every_steps": 2})
     project.plant("update-7", "SIGKILL")
-    output = project.start(prefix=[*isolate, "sh", "-c", limit, "sh"]).finish()
+    output = project.start(prefix=under_a_tight_cgroup_limit()).finish()
     assert "using one snapshot buffer, not two" in output
     assert "from memory" in output
     assert_same_run(project, uninterrupted(RANDOM))
+
+
+def test_no_rank_overwrites_the_one_buffer_before_the_daemon_knows(make_project, uninterrupted):
+    changes = RANDOM | {"cluster.ranks_per_node": 2}
+    project = make_project(changes | {"checkpoint.every_steps": 2, "recovery.hang_seconds": 4})
+    project.tap()
+    project.plant("update-3", "hold")
+    daemon = project.start(prefix=under_a_tight_cgroup_limit())
+    project.wait_until_reached("update-3")
+    project.plant("send-Staging", "hang")
+    project.release("update-3")
+    output = daemon.finish()
+    assert "resumed at step 2 of 10 from memory" in output
+    assert_same_run(project, uninterrupted(changes))

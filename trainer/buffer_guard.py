@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from traind.trainer.snapshot.codec import has_state
+
 
 class BufferGuard:
     def __init__(self, root: nn.Module, others: Iterable[Any] = ()) -> None:
@@ -19,7 +21,7 @@ class BufferGuard:
         self._extras += [
             (other.state_dict, other.load_state_dict)
             for other in others
-            if hasattr(other, "load_state_dict") and not isinstance(other, nn.Module)
+            if has_state(other) and not isinstance(other, nn.Module)
         ]
         self._saved_extras: list[Any] = []
         self._owners = [(name, module) for name, module in root.named_modules() if module._buffers]

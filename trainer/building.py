@@ -117,7 +117,7 @@ def _place(
 ) -> tuple[Passes, Ema | None]:
     """Put the first weights on the device, whole or sharded, and an average beside them."""
     model, settings = task.model, config.settings
-    is_sharded = settings.cluster.strategy == "fsdp" and group.size > 1
+    is_sharded = settings.cluster.shards_weights(group.size)
     if not is_sharded or _is_lazy(task):
         if settings.cluster.strategy == "fsdp":
             materialise(model.named_modules(), model, config, device)

@@ -59,7 +59,7 @@ def _resume(
     accept_changes: bool,
     notes: list[str],
 ) -> Job:
-    is_sharded = config.settings.cluster.strategy == "fsdp" and group.size > 1
+    is_sharded = config.settings.cluster.shards_weights(group.size)
     reserve = Reserve(saved.optimizer_sizes(group, is_sharded))
     data, progress = build_data(config, group, device), copy.deepcopy(saved.progress)
     changes = config_changes(saved.origin.config, config.recorded())

@@ -52,6 +52,9 @@ class ClusterConfig(Section):
     node_timeout_seconds: Positive = 20.0
     """A node that is silent for this long is lost."""
 
+    def shards_weights(self, ranks: int) -> bool:
+        return self.strategy == "fsdp" and ranks > 1
+
     @model_validator(mode="after")
     def _meta_init_has_units(self) -> Self:
         if self.meta_init and self.strategy == "fsdp" and not self.wrap:

@@ -103,14 +103,19 @@ class Config:
             self.settings.model_dump(exclude_defaults=True, exclude={"api": {"webhook"}}),
             lambda key, leaf: self.templates.get(key, leaf) if isinstance(leaf, str) else leaf,
         )
-        if init := recorded.get("init_from"):  # a signed URL has its secret in the query
-            init["path"] = init["path"].partition("?")[0]
+        if init := recorded.get("init_from"):
+            init["path"] = without_secret(init["path"])
         return recorded
 
     def keys_that_use(self, run_value: str) -> list[KeyPath]:
         return [
             key for key, text in self.templates.items() if run_value in references.names_in(text)
         ]
+
+
+def without_secret(url: str) -> str:
+    """A signed URL has its secret in the query."""
+    return url.partition("?")[0]
 
 
 def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:

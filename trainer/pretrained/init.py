@@ -10,7 +10,7 @@ from torch import nn
 
 from traind.core.buckets.process import open_store_apart
 from traind.core.catalog import Catalog, read_manifest
-from traind.core.config.loading import Config
+from traind.core.config.loading import Config, without_secret
 from traind.core.errors import TraindError, UsageError
 from traind.core.journal import Journal
 from traind.core.progress import Progress
@@ -35,8 +35,7 @@ class Init:
         assert config.settings.init_from is not None
         self._config, self._wanted, self._notes = config, config.settings.init_from, notes
         self._is_quiet = group.rank > 0
-        # A signed URL has its secret in the query.
-        self._name = config.templates.get(_KEY, self._wanted.path).partition("?")[0]
+        self._name = without_secret(config.templates.get(_KEY, self._wanted.path))
         with self._naming_the_file():
             path = fetch(self._wanted.path)
             is_run = path.is_dir()
