@@ -48,6 +48,7 @@ class Checkpoint:
 
     id: str
     run_id: str
+    parent: str | None
     location: str
     bytes: int
     reason: str
@@ -80,7 +81,7 @@ class Catalog:
         """The cause, by id."""
         self.set_aside: set[str] = set()
         """Those of the damaged that the store has a note about."""
-
+        self._damaged_files: dict[str, frozenset[str]] = {}
         self.unswept: dict[str, int] = {}
         """The steps of those that are forgotten, and that the next daemon would still find."""
 
@@ -152,6 +153,7 @@ class Catalog:
         self._write_index()
         needed = {self._key(entry.id, _MANIFEST) for entry in self.checkpoints}
         needed.update(*(entry.files for entry in self.checkpoints))
+        needed.update(*map(self._files_of_damaged, self.damaged))
         whole = {entry.id for entry in self.checkpoints} | self.damaged.keys()
         unneeded = [
             match
@@ -166,10 +168,21 @@ class Catalog:
                 list(deleters.map(self._store.delete, keys))
         self.unswept = {}
 
+    def _files_of_damaged(self, identifier: str) -> frozenset[str]:
+        """Some lie in other folders. Without them, restoring the bad file would not mend it."""
+        if identifier not in self._damaged_files:
+            try:
+                files = frozenset(read_manifest(self._store, identifier).files)
+            except DamageError:
+                files = frozenset()
+            self._damaged_files[identifier] = files
+        return self._damaged_files[identifier]
+
     def _add(self, manifest: Manifest) -> Checkpoint:
         entry = Checkpoint(
             id=manifest.id,
             run_id=manifest.run_id,
+            parent=manifest.parent,
             location=self._store.location(checkpoint_folder(manifest.id)),
             bytes=sum(file.bytes for file in manifest.files.values()),
             reason=manifest.reason,

@@ -60,4 +60,10 @@ def read(store: Store, key: str, kind: type[Model]) -> Model:
     try:
         return kind.model_validate(members)
     except ValidationError as error:
-        raise DamageError(f"{where} is not a valid {kind.__name__}: {error}") from None
+        # It is as it was written, so it must not be set aside as damage.
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise UsageError(
+            f"{where} is intact, but traind {__version__} does not understand it ({cause}). "
+            "Upgrade traind to open this run."
+        ) from None

@@ -136,6 +136,8 @@ class End(BaseModel):
     restarts: int
     goodput: dict[str, float]
     error: Failure | None
+    newest: str | None = None
+    """The last checkpoint at that time."""
 
 
 Decision = (
@@ -182,6 +184,8 @@ class Journal:
         self.pins: frozenset[str] = frozenset()
         self.last_end: End | None = None
         """How the last daemon ended, unless it was killed."""
+        self.known_checkpoint: str | None = None
+        """If it is set, the store must have this checkpoint or another."""
         self._abandoned: set[str] = set()
         self._takeovers: list[tuple[int, tuple[int, ...]]] = []
 
@@ -211,6 +215,7 @@ class Journal:
             case Diversion():
                 self._abandoned.update(event.abandoned)
                 self.diversions.append(event)
+                self.known_checkpoint = None
                 self.steering = self.steering.diverted(event.detour)
             case Rollback():
                 self._abandoned.update(event.abandoned)
@@ -226,7 +231,7 @@ class Journal:
                 named = {event.checkpoint}
                 self.pins = self.pins | named if event.pinned else self.pins - named
             case End():
-                self.last_end = event
+                self.last_end, self.known_checkpoint = event, event.newest or self.known_checkpoint
                 self.pause = None if event.state == "finished" else self.pause
 
     def is_void(self, checkpoint: str) -> bool:

@@ -29,7 +29,8 @@ def kept(
 
     Beside the newest, the best and the milestones, keep a base from which any rollback can replay
     to its target, which lies at most `rollback_reach` steps back, and the checkpoint that will be
-    the next base. Step 0 needs none, since it can be built again.
+    the next base. Step 0 needs none, since it can be built again. Where there is none that early,
+    keep the oldest: that it has no parent shows that none was lost.
     """
     indices = range(len(checkpoints))
     keep = set(indices[-policy.keep_last :])
@@ -44,5 +45,5 @@ def kept(
         for limit in (line, line + BASE_SPACING):
             limit = max(limit, newest.floor_step)
             if limit > 0:
-                keep.update([i for i in indices if checkpoints[i].step <= limit][-1:])
+                keep.update([i for i in indices if checkpoints[i].step <= limit][-1:] or [0])
     return keep

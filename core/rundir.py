@@ -31,6 +31,8 @@ class Address:
 class StoreLink:
     run_id: str
     store: str
+    generation: int = 0
+    """Of the last daemon that is known to have written there. It tells a stale copy."""
 
 
 class RunDirectory:
@@ -43,7 +45,7 @@ class RunDirectory:
         self.history_cache = self.node / "metrics.sqlite"
         self.default_store = str(self.path / _DEFAULT_STORE)
         self._address_files = (self.path / "api.json", self.node / "api.json")
-        self._link_file = self.path / "run.json"
+        self.link_file = self.path / "run.json"
         self._lock_file = self.node / "lock"
         self._published: Address | None = None
 
@@ -76,7 +78,7 @@ class RunDirectory:
                     for file in self._address_files:
                         if _read_address(file) == self._published:  # or another has taken over
                             file.unlink(missing_ok=True)
-                    for path in [] if self._link_file.exists() else made:
+                    for path in [] if self.link_file.exists() else made:
                         path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
 
     def _acquire(self, descriptor: int) -> None:
@@ -134,28 +136,29 @@ class RunDirectory:
             write_file(file, json.dumps(asdict(address)).encode() + b"\n")
 
     def store_link(self) -> StoreLink | None:
-        members = _read_object(self._link_file, "run_id", "store")
+        members = _read_object(self.link_file, "run_id", "store")
         if members is None:
             return None
         store = members["store"]
-        return StoreLink(members["run_id"], store if is_url(store) else str(self.path / store))
+        location = store if is_url(store) else str(self.path / store)
+        return StoreLink(members["run_id"], location, members.get("generation", 0))
 
     def link_store(self, link: StoreLink) -> None:
         if link != self.store_link():
             # A store inside is named by a relative path, so that the directory can be moved.
             store = link.store.removeprefix(f"{self.path}/")
-            text = json.dumps({"run_id": link.run_id, "store": store})
-            write_file(self._link_file, text.encode() + b"\n")
+            text = json.dumps(asdict(link) | {"store": store})
+            write_file(self.link_file, text.encode() + b"\n")
 
 
 def _read_address(file: Path) -> Address | None:
     members = _read_object(file, "url", "pid", "run_id")
-    return Address(**members) if members else None
+    return Address(members["url"], members["pid"], members["run_id"]) if members else None
 
 
 def _read_object(file: Path, *names: str) -> dict[str, Any] | None:
     try:
         members = json.loads(file.read_bytes())
-        return {name: members[name] for name in names}
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+    return members if isinstance(members, dict) and members.keys() >= set(names) else None

@@ -3,6 +3,7 @@
 from traind.core.errors import StoreError, TraindError
 from traind.core.journal import Diversion
 from traind.core.messages import Diverged
+from traind.core.retention import BASE_SPACING
 from traind.daemon.damage import is_intact
 from traind.daemon.leader import Leader
 from traind.daemon.rollback import plan_rollback
@@ -26,6 +27,9 @@ async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:
     bases = [entry for entry in records.catalog.checkpoints if entry.progress.step <= detour.step]
     # The first weights can be built again, but not those of `init_from` or of an earlier config.
     needs_base = bool(bases) or 0 < failed.floor_step <= detour.step
+    if detour.step >= BASE_SPACING and records.catalog.checkpoints:
+        # One was pruned or is damaged. To start again from step 0 is for the user to decide.
+        needs_base |= records.catalog.checkpoints[0].parent is not None
     while bases:
         try:
             if await is_intact(run, bases[-1]):
@@ -37,6 +41,7 @@ async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:
                 return
     if needs_base and not bases:
         cause += f", and no checkpoint up to step {detour.step} is intact"
+        cause += ". Lower recovery.rollback_steps, or pick a checkpoint with `traind rollback`"
         raise run.fail("divergence", TraindError(cause))
 
     catalog = records.catalog

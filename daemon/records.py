@@ -25,8 +25,8 @@ log = logging.getLogger("traind")
 T = TypeVar("T")
 
 _MAX_UNWRITTEN_PROBES = 1000
-# In the order in which a run is copied: once the journal is whole, so is the copy.
-_FOLDERS = ("checkpoints", "index", "history", "probes", events.FOLDER, journal.FOLDER)
+# In the order in which a run is copied: once its last manifest and its journal are there, all is.
+_FOLDERS = ("history", "probes", events.FOLDER, "checkpoints", "index", journal.FOLDER)
 
 
 class Records:
@@ -58,6 +58,10 @@ class Records:
     @property
     def last_end(self) -> End | None:
         return self.journal.last_end
+
+    @property
+    def last_generation(self) -> int:
+        return self.journal.entries[-1].generation if self.journal.entries else 0
 
     @property
     def goodput(self) -> dict[str, float]:
@@ -104,7 +108,9 @@ class Records:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def link_directory(self) -> None:
-        self.directory.link_store(StoreLink(self.run_id, self.store.location()))
+        self.directory.link_store(
+            StoreLink(self.run_id, self.store.location(), self.last_generation)
+        )
 
     def tidy(self) -> None:
         """Remove what failed or interrupted writes left. The writer must be at rest."""
@@ -197,6 +203,11 @@ def open_records(directory: RunDirectory, location: str) -> Records:
     link = directory.store_link()
     records = _open(directory, location, directory.history_cache)
     if link is None:
+        if records.is_empty and directory.link_file.exists():
+            raise TraindError(
+                f"{directory.link_file} cannot be read, and there is no run in {location}. Set "
+                f"checkpoint.store to where the run is, or delete {directory.path} to start again."
+            )
         if records.is_empty and (found := [k for f in _FOLDERS for k in records.store.list(f)]):
             raise UsageError(
                 f"checkpoint.store: {location} has files that are not traind's: {found[0]}. "
@@ -214,6 +225,11 @@ def open_records(directory: RunDirectory, location: str) -> Records:
         raise TraindError(
             f"the run in {directory.path} kept its checkpoints in {link.store}, which is missing "
             f"or empty. Bring it back to resume, or delete {directory.path} to start again."
+        )
+    if link.store != location and records.last_generation < link.generation:
+        raise TraindError(
+            f"{location} has an older copy of the run, which went on in {link.store}. That is "
+            f"missing or empty: bring it back, or delete {directory.link_file} to use the copy."
         )
     return records
 
@@ -237,7 +253,7 @@ def _carry_over(old: Store, new: Store) -> bool:
                 f"checkpoint.store: the run has gone on separately in {old.location()} and in "
                 f"{new.location()}. To use the second, give it a run_dir of its own."
             )
-        if len(old_entries) <= len(new_entries):
+        if (len(old_entries), _last_commit(old)) <= (len(new_entries), _last_commit(new)):
             return False
         log.info("copying the run from %s to %s", old.location(), new.location())
         for folder in _FOLDERS:
@@ -246,3 +262,7 @@ def _carry_over(old: Store, new: Store) -> bool:
     except OSError as error:
         raise TraindError(f"cannot copy the run to {new.location()}: {error}") from None
     return True
+
+
+def _last_commit(store: Store) -> tuple[int, ...]:
+    return commit_order(Catalog(store).last_seen or "0")

@@ -200,9 +200,11 @@ class Supervisor:
         return done and not changes and await is_intact(run, newest)
 
     def _refuse_to_start_over(self) -> None:
-        if self._records.catalog.damaged:
+        records = self._records
+        if records.catalog.damaged or records.journal.known_checkpoint:
+            harm = "damaged" if records.catalog.damaged else "missing"
             raise TraindError(
-                f"every checkpoint in {self._records.store.location()} is damaged, so the run "
+                f"every checkpoint in {records.store.location()} is {harm}, so the run "
                 f"cannot resume. Restore the files, or {START_ANEW}."
             )
 
@@ -232,4 +234,13 @@ class Supervisor:
         crashed = run.last_error is not None and run.last_error.kind in ("crash", "hang")
         if not run.fatal and (records.is_claimed or crashed):
             goodput, error = run.goodput.totals(), run.last_error
-            records.record(End(state=outcome, restarts=run.restarts, goodput=goodput, error=error))
+            newest = records.catalog.newest.id if records.catalog.newest else None
+            records.record(
+                End(
+                    state=outcome,
+                    restarts=run.restarts,
+                    goodput=goodput,
+                    error=error,
+                    newest=newest,
+                )
+            )

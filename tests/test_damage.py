@@ -4,10 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from pydantic import create_model
 
+import traind
 from tests.harness import RANDOM, assert_same_run
+from traind.core import documents
 from traind.core.catalog import Catalog, read_manifest
-from traind.core.errors import DamageError
+from traind.core.errors import DamageError, UsageError
 from traind.core.manifest import verify
 from traind.core.store import FolderStore
 
@@ -97,6 +100,32 @@ def test_a_newer_format_is_refused_by_name(project):
     for output in (project.run(expect=2), project.cli("verify", project.run_dir, expect=2)):
         assert "has format version 7" in output
     assert manifest.exists()
+
+
+def test_an_intact_document_that_is_not_understood_is_no_damage(project):
+    store, newest = FolderStore(project.store), project.checkpoints()[0]
+    later = create_model("Later", id=(list[int], [1]))
+    file_of(newest, "manifest").write_bytes(documents.encode(later()))
+    with pytest.raises(UsageError, match=r"is intact, but .* Upgrade traind"):
+        Catalog(store)
+
+
+def test_a_store_that_was_copied_without_its_checkpoints_starts_no_new_run(project):
+    for folder in ("checkpoints", "index"):
+        shutil.rmtree(project.store / folder)
+    assert "is missing, so the run cannot resume" in project.run(expect=1)
+    assert len(traind.Client(project.run_dir).history("train/loss").steps) == 10
+
+
+def test_a_damaged_checkpoint_keeps_the_files_that_it_shares(tmp_path):
+    shutil.copytree(Path(__file__).with_name("stored") / "format-1/features/store", tmp_path / "s")
+    store = FolderStore(tmp_path / "s")
+    catalog = Catalog(store)
+    sharing = next(c for c in catalog.checkpoints if any(c.id not in file for file in c.files))
+    catalog.found_damaged(sharing.id, "a read went wrong")
+    catalog.forget([checkpoint.id for checkpoint in catalog.checkpoints])
+    catalog.sweep(generation=99)
+    verify(store, read_manifest(store, sharing.id))
 
 
 def test_a_damaged_metrics_cache_is_rebuilt(project):

@@ -1,5 +1,6 @@
 """Values that are not finite never reach the weights or a checkpoint."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,17 @@ def test_a_rollback_waits_for_a_store_that_is_down(make_project):
         assert "rolling back" not in daemon.output
     assert "damaged" not in daemon.finish()
     assert_same_weights(project.weights(), by_hand(10, size=120, leave_out=range(5, 9))[0])
+
+
+def test_a_rollback_to_before_the_oldest_checkpoint_that_is_left_deletes_nothing(make_project):
+    changes = {"data.train.size": 1020, "data.train.poisoned": [1010], "data.batch_size": 1}
+    changes |= {"train.max_steps": 1020, "checkpoint": {"keep_last": 1, "keep_steps": [1002]}}
+    project = make_project(changes | {"recovery": {"on_nonfinite": "fail", "rollback_steps": 9}})
+    project.run("checkpoint.keep_steps=[1001, 1002]", expect=1)
+    shutil.rmtree(project.checkpoints()[-1]["location"])
+    output = project.run("recovery.on_nonfinite=rollback", expect=1)
+    assert "no checkpoint up to step 1001 is intact" in output
+    assert project.checkpoint_steps() == [1010, 1002]
 
 
 def test_divergence_that_rollbacks_cannot_cure_fails(make_project):

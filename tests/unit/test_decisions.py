@@ -42,8 +42,10 @@ def test_retention_keeps_the_newest_and_a_base_for_any_rollback(gaps, keep_last)
         steps = [progress.step for progress in kept]
         assert steps[-keep_last:] == taken[1:][-keep_last:]
         assert len(steps) <= keep_last + 2
-        # A rollback replays at most the spacing, and the gap that its base was taken before.
         target = max(0, taken[-1] - reach)
+        if min(steps) > target >= retention.BASE_SPACING:
+            assert steps[0] == taken[1], "with no base, the first shows that none was lost"
+        # A rollback replays at most the spacing, and the gap that its base was taken before.
         base = max(step for step in [0, *steps] if step <= target)
         assert target - base < retention.BASE_SPACING + max(gaps)
     kept[-1].finished = True

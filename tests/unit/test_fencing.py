@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from traind.core.catalog import checkpoint_id
-from traind.core.errors import UsageError
+from traind.core.errors import TraindError, UsageError
 from traind.core.journal import FencedError, OvertakenError
 from traind.core.manifest import Manifest, Origin
 from traind.core.progress import Progress
@@ -109,6 +109,33 @@ def test_a_run_directory_refuses_another_runs_store_and_one_that_went_its_own_wa
     flush(open_for_leader(directory, str(first)))
     with pytest.raises(UsageError, match="gone on separately"):
         open_for_leader(directory, str(third))
+
+
+def test_the_copy_that_a_move_left_behind_is_not_taken_for_the_run(tmp_path):
+    directory, first, second = RunDirectory(tmp_path), tmp_path / "a", tmp_path / "b"
+    for store in (first, second):
+        flush(open_for_leader(directory, str(store)))
+    moved = second.rename(tmp_path / "moved by hand")
+    with pytest.raises(TraindError, match="has an older copy"):
+        open_for_leader(directory, str(first))
+    assert open_for_leader(directory, str(moved)).generation == 3
+
+
+def test_a_copy_from_the_middle_of_a_run_gets_the_later_checkpoints(tmp_path):
+    directory, first, copy = RunDirectory(tmp_path), tmp_path / "a", tmp_path / "b"
+    records = flush(open_for_leader(directory, str(first)))
+    shutil.copytree(first, copy)
+    later = commit(records, 1)
+    assert ids(open_for_leader(directory, str(copy))) == [later]
+
+
+def test_a_link_that_cannot_be_read_starts_no_new_run(tmp_path):
+    directory = RunDirectory(tmp_path)
+    flush(open_for_leader(directory, str(tmp_path / "elsewhere")))
+    directory.link_file.write_text("{")
+    with pytest.raises(TraindError, match=r"run\.json cannot be read"):
+        open_for_leader(directory, directory.default_store)
+    assert not open_for_leader(directory, str(tmp_path / "elsewhere")).is_empty
 
 
 def test_a_store_lists_a_name_that_only_looks_unfinished(tmp_path):
