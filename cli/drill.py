@@ -57,6 +57,7 @@ class Stretch:
         self._file, self._steps = file, steps
         self._notes = folder.with_suffix(".notes")
         self._notes.touch()
+        overlap = load_config(file, overrides).settings.checkpoint.overlap
         # The run keeps its length, so that a schedule which depends on it is the real one.
         self._overrides = [
             *overrides,
@@ -64,6 +65,7 @@ class Stretch:
             "notices=null",
             f"run_dir={folder}",
             "checkpoint={every_steps: 1, keep_last: 1, max_wait_seconds: 1e9}",
+            f"checkpoint.overlap={overlap}",
             "api={port: 0}",
             "recovery.max_restarts=1",
             "tensorboard=false",

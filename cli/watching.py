@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from traind.core.errors import UsageError
+from traind.core.errors import EXIT_PREEMPTED, UsageError
 
 if TYPE_CHECKING:
     from traind.api.client import Client
@@ -26,11 +26,15 @@ Wait = Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for 
 _WAIT_SECONDS = 600.0
 
 
-def _command(target: str, as_json: bool, send: Callable[["Client"], "Command"]) -> None:
+def _command(
+    target: str, as_json: bool, wait: float, send: Callable[["Client"], "Command"]
+) -> None:
     from traind.api.client import Client
     from traind.cli import remote
 
-    remote.show_command(send(Client(target)), as_json)
+    remote.show_command(command := send(Client(target)), as_json)
+    if command.state == "pending" and wait:
+        raise typer.Exit(EXIT_PREEMPTED)
 
 
 @app.command()
@@ -83,7 +87,7 @@ def lr(
     if scale is None:
         remote.show_lr(target, as_json)
     else:
-        _command(target, as_json, lambda client: client.scale_lr(scale, wait=wait))
+        _command(target, as_json, wait, lambda client: client.scale_lr(scale, wait=wait))
 
 
 @app.command()
@@ -123,19 +127,19 @@ def pause(
     as_json: AsJson = False,
 ) -> None:
     """Pause after the current step, with a checkpoint. The pause survives a restart."""
-    _command(target, as_json, lambda client: client.pause(release=release, wait=wait))
+    _command(target, as_json, wait, lambda client: client.pause(release=release, wait=wait))
 
 
 @app.command()
 def resume(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
     """End a pause. To go on with a run whose daemon has exited, use `traind run` again."""
-    _command(target, as_json, lambda client: client.resume(wait=wait))
+    _command(target, as_json, wait, lambda client: client.resume(wait=wait))
 
 
 @app.command()
 def checkpoint(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
     """Take a checkpoint now, and wait until it is durable."""
-    _command(target, as_json, lambda client: client.checkpoint(wait=wait))
+    _command(target, as_json, wait, lambda client: client.checkpoint(wait=wait))
 
 
 @app.command()
@@ -146,7 +150,7 @@ def evaluate(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
     """
     if target.endswith((".yaml", ".yml")) and Path(target).is_file():
         raise UsageError(f"{target} is a config; to evaluate its checkpoint, use `traind eval`")
-    _command(target, as_json, lambda client: client.evaluate(wait=wait))
+    _command(target, as_json, wait, lambda client: client.evaluate(wait=wait))
 
 
 @app.command()
@@ -157,7 +161,7 @@ def rollback(
 
     To try again with half the learning rate: pause, rollback, lr --scale 0.5, resume.
     """
-    _command(target, as_json, lambda client: client.rollback(id, wait=wait))
+    _command(target, as_json, wait, lambda client: client.rollback(id, wait=wait))
 
 
 @app.command()
@@ -165,7 +169,7 @@ def pin(
     target: Target, id: CheckpointId, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 ) -> None:
     """Keep a checkpoint from being pruned. It needs no daemon."""
-    _command(target, as_json, lambda client: client.pin(id, wait=wait))
+    _command(target, as_json, wait, lambda client: client.pin(id, wait=wait))
 
 
 @app.command()
@@ -173,10 +177,10 @@ def unpin(
     target: Target, id: CheckpointId, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 ) -> None:
     """Let a checkpoint be pruned again."""
-    _command(target, as_json, lambda client: client.unpin(id, wait=wait))
+    _command(target, as_json, wait, lambda client: client.unpin(id, wait=wait))
 
 
 @app.command()
 def stop(target: Target, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False) -> None:
     """Take a checkpoint and end the daemon. `traind run` goes on from there."""
-    _command(target, as_json, lambda client: client.stop(wait=wait))
+    _command(target, as_json, wait, lambda client: client.stop(wait=wait))

@@ -81,6 +81,11 @@ def test_client_commands_on_a_live_run_and_on_its_directory_afterwards(make_proj
     project.environment["TRAIND_TOKEN"] = (run_dir / "token").read_text()
     assert project.cli("resume", daemon.url) == f"resumed at step {step}\n"
     daemon.wait_for_step(step + 1)
+    daemon.post("checkpoints")
+    writer = daemon.hold_writer()
+    daemon.wait_for_step(daemon.status()["step"] + 1)
+    assert "still pending" in project.cli("checkpoint", run_dir, "--wait=0.1", expect=75)
+    writer.resume()
     stopped = project.cli("stop", run_dir)
     daemon.finish(0)
     assert stopped == f"stopped at step {project.checkpoint_steps()[0]}\n"

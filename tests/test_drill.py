@@ -3,6 +3,8 @@ import re
 import pytest
 
 from tests.harness import ENDLESS, RANDOM, slow
+from traind.cli.drill import Stretch
+from traind.core.config.loading import load_config
 
 
 def drill(project, expect):
@@ -37,6 +39,12 @@ def test_an_unsound_job_is_told_where_and_why(make_project, changes, verdict, st
     assert "metric train/loss" in output
     assert "model/" in output
     assert "Likely causes" in output
+
+
+def test_it_copies_as_late_as_the_real_run_would(make_project, tmp_path):
+    project = make_project({"checkpoint.overlap": "weights"})
+    overrides = Stretch(project.file, [], tmp_path / "run", 4)._overrides
+    assert load_config(project.file, overrides).settings.checkpoint.overlap == "weights"
 
 
 def test_a_mistake_in_the_config_is_no_verdict(make_project):

@@ -34,7 +34,8 @@ export function connected(status, quietSeconds, errorSeconds) {
 }
 
 function trouble({ metrics, last_error: error, throughput }, quietSeconds, errorSeconds) {
-  if (error?.kind === "storage") return ["bad", "Writing to the store fails."];
+  const cannotWrite = ["storage", "checkpoint"].includes(error?.kind);
+  if (cannotWrite) return ["bad", "Writing to the store fails."];
   const broken = Object.entries(metrics).filter(([, value]) => isNotFinite(value));
   if (broken.length) {
     const others = broken.length > 1 ? `, and ${broken.length - 1} more not finite` : "";
