@@ -75,6 +75,8 @@ class Origin(BaseModel):
     """What the config implies once built, such as the datasets' lengths."""
     platform: dict[str, Any]
     """What exactness depends on beyond the config, such as the rank and thread counts."""
+    module_versions: dict[str, dict[str, int]] = {}
+    """By component, the `_version` of each module for which it is not 1."""
 
 
 class Manifest(BaseModel):

@@ -226,6 +226,7 @@ def test_whole_set_metrics_count_each_sample_once_on_three_ranks(make_project):
 
 def test_probes_are_gathered_served_and_shown_in_tensorboard(make_project):
     changes = {"step": "extras.probing_step", "probes": {"every_steps": 3}, "tensorboard": True}
+    changes["ema"] = {}
     project = make_project(changes | {"cluster.ranks_per_node": 2, "checkpoint.every_steps": 3})
     for _ in range(2):  # steps 4 and 5 are replayed
         project.plant("update-6", "hold")
@@ -236,7 +237,7 @@ def test_probes_are_gathered_served_and_shown_in_tensorboard(make_project):
         probes = daemon.get("/v1/probes/3")["probes"]
         assert daemon.http.get(f"{daemon.url}/v1/probes/2").status_code == 404
         daemon.kill()
-    assert steps == [{"step": 3, "modes": ["train"]}, {"step": 4, "modes": ["val"]}]
+    assert steps == [{"step": 3, "modes": ["train"]}, {"step": 4, "modes": ["val", "val_ema"]}]
     ones = int(toy.Points().y[12:18].sum())
     assert probes["train/labels"]["counts"] == {"0": 6 - ones, "1": ones}
     assert probes["train/labels"]["shares"]["1"] == ones / 6
@@ -255,7 +256,7 @@ def test_probes_are_gathered_served_and_shown_in_tensorboard(make_project):
     assert [event.step for event in losses] == list(range(1, 11))
     assert [event.value for event in losses] == pytest.approx(values(project, "train/loss"))
     assert [event.step for event in events.Images("train/square/0")] == [3, 6, 9]
-    assert {"train/inputs", "val/inputs"} == set(events.Tags()["histograms"])
+    assert {"train/inputs", "val/inputs", "val_ema/inputs"} == set(events.Tags()["histograms"])
     assert "train/note" in events.Tags()["tensors"]
     for rank in (0, 1):
         (log,) = project.run_dir.glob(f"nodes/*/rank-{rank}.log")

@@ -11,6 +11,7 @@ from traind.core.config.loading import Config
 from traind.core.progress import Progress, total_steps
 from traind.trainer.conventions import choose_steps
 from traind.trainer.data.feeds import Data
+from traind.trainer.data.stream import StreamFeed
 from traind.trainer.features.batchnorm import MomentumSchedule, prepare_batchnorm
 from traind.trainer.features.ema import Ema
 from traind.trainer.features.hooks import Hooks, build_hooks
@@ -31,6 +32,8 @@ from traind.trainer.seeding import seed_plainly
 from traind.trainer.snapshot.copier import Copier
 from traind.trainer.task import Task
 from traind.trainer.tracebacks import summary
+
+_COMPILED_VARIANTS = 64
 
 
 def run_values(data: Data, progress: Progress) -> dict[str, int]:
@@ -60,7 +63,7 @@ def build_job(
         model = builder.build(("model",), settings.model)
     builder.expect(("model",), model, isinstance(model, nn.Module), "a torch.nn.Module")
     lightning = adapt_lightning(model, config, group, progress)
-    model = prepare_batchnorm(model, config, device, group.size)
+    model = prepare_batchnorm(model, config, device, group.size, isinstance(data.train, StreamFeed))
     optimizations: dict[str, Optimization] = {}
     copier = Copier(device)
     optimizers = LentOptimizers(optimizations, copier.fence)
@@ -169,7 +172,9 @@ def _build_ema(config: Config, model: nn.Module) -> Ema | None:
 
 def _compile(config: Config, model: nn.Module) -> None:
     """In place, so that the state's names stay as they are."""
-    options = config.settings.train.compile
+    options, dynamo = config.settings.train.compile, torch._dynamo.config
+    # Beyond this limit torch runs eagerly, and a resumed process would do so for other shapes.
+    dynamo.recompile_limit = max(dynamo.recompile_limit, _COMPILED_VARIANTS)
     try:
         # Left to itself, torch changes kernels once it has met a second shape, and a resumed
         # process would meet it at another step.

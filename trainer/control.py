@@ -145,6 +145,13 @@ class Control:
         self._want(reason)
         self.boundary()
 
+    def between_batches(self, may_save: bool) -> None:
+        """Of an evaluation. Without `may_save`, all wishes wait for its end."""
+        if may_save:
+            self.boundary("evaluation")
+        else:
+            self.report(Beat("evaluation"))
+
     def boundary(self, phase: Literal["step", "evaluation"] = "step") -> None:
         """Act on all wishes. The state must be one that a resume can go on from."""
         waited = False

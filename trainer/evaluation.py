@@ -1,13 +1,16 @@
 """One pass over the validation or the test set."""
 
+import contextlib
 import functools
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import nn
 
 from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.data.loading import MicroBatch
+from traind.trainer.features.metric_objects import uncounted
 from traind.trainer.fsdp.tensors import local
 from traind.trainer.job import Job
 from traind.trainer.metrics import Tally, means, merge
@@ -15,20 +18,44 @@ from traind.trainer.seeding import seed_at
 from traind.trainer.task import Output
 
 
-def evaluate(job: Job, split: str, between_batches: Callable[[], None]) -> dict[str, float]:
+class Overseer(Protocol):
+    """Who is told of an evaluation's course."""
+
+    def between_batches(self, may_save: bool) -> None: ...
+
+    def probing(self, mode: str) -> contextlib.AbstractContextManager[None]: ...
+
+
+class _Nobody:
+    def between_batches(self, may_save: bool) -> None:
+        pass
+
+    def probing(self, mode: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def evaluate(job: Job, split: str, overseer: Overseer | None = None) -> dict[str, float]:
     """Each sample counts once, on any number of ranks. Every rank must call this.
 
-    Between batches the state is that from before the evaluation, so a snapshot may be taken there;
-    a run that resumes from it evaluates again from the start.
+    A run that resumes from a snapshot taken between batches evaluates again from the start, so one
+    may be taken only while the state is still that from before the evaluation.
     """
+    overseer = overseer or _Nobody()
     wanted = job.settings.ema.evaluate if job.settings.ema else "live"
     models = {} if wanted == "ema" else {split: job.task.model}
     if job.ema and wanted != "live":
         models[f"{split}_ema"] = job.ema.module
     metrics: dict[str, float] = {}
+    job.copier.fence()
+    before = job.modes.has_own_switch and _fingerprint(job)
     with job.modes.evaluating(), job.hooks.held():
+        # Some layers fold an adapter into their weight in `eval()`.
+        may_save = not (before and any(job.group.exchange(before != _fingerprint(job))))
         for mode, model in models.items():
-            metrics |= _one_pass(job, split, mode, model, between_batches)
+            with overseer.probing(mode):
+                between_batches = functools.partial(overseer.between_batches, may_save)
+                metrics |= _one_pass(job, split, mode, model, between_batches)
+            may_save &= not job.hooks.wants("after_epoch")  # what it has done must not be repeated
     return metrics
 
 
@@ -39,7 +66,6 @@ def _one_pass(
         between_batches()
         job.copier.fence()  # the user's code gets the average too
 
-    job.copier.fence()
     involved = nn.ModuleList([job.task, model])
     job.group.broadcast_buffers(involved)
     buffers = BufferGuard(involved, job.task.steps.objects.values())
@@ -51,12 +77,14 @@ def _one_pass(
     with torch.no_grad():
         batches = job.data.held_out[split].evaluation_batches(at_boundary)
         for batch, counts in job.passes.rounds(batches):
-            if counts:
-                hooks.call("before_step", model, mode, position=batch.position)
-            outputs = job.passes.with_weights(model, functools.partial(_forward, job, batch, model))
+            forward = functools.partial(_forward, job, batch, model)
             if not counts:
+                with uncounted(model):
+                    job.passes.with_weights(model, forward)
                 buffers.restore()
                 continue
+            hooks.call("before_step", model, mode, position=batch.position)
+            outputs = job.passes.with_weights(model, forward)
             logged = {name: value for output in outputs for name, value in output.logged.items()}
             if len(outputs) > 1:
                 logged["loss"] = sum(output.logged.get("loss", 0.0) for output in outputs)
@@ -71,7 +99,8 @@ def _one_pass(
     metrics = means(merge(job.group.exchange(tally.sums())), mode)
     for metric in job.set_metrics:
         metrics |= {f"{mode}/{name}": value for name, value in metric.compute(job.group).items()}
-    hooks.call("after_epoch", model, mode, metrics)
+    with job.modes.freezing_for_good():
+        hooks.call("after_epoch", model, mode, metrics)
     return metrics
 
 
@@ -80,13 +109,16 @@ def _forward(job: Job, batch: MicroBatch, model: nn.Module) -> list[Output]:
     return [job.task(step, batch, model) for step in job.task.steps.evaluate]
 
 
-def _start_pass(job: Job, model: nn.Module, mode: str) -> None:
-    def fingerprint() -> str:
-        return repr([float(local(weight).detach().sum()) for weight in job.task.parameters()])
+def _fingerprint(job: Job) -> str:
+    """In float32 at least, since a 16-bit sum would round a small change away."""
+    weights = (local(weight).detach() for weight in job.task.parameters())
+    return repr([(w.float() if w.element_size() < 4 else w).sum().item() for w in weights])
 
+
+def _start_pass(job: Job, model: nn.Module, mode: str) -> None:
     if job.hooks.wants("before_epoch"):
-        before = fingerprint()
+        before = _fingerprint(job)
         job.hooks.call("before_epoch", model, mode)
-        if fingerprint() != before:
+        if _fingerprint(job) != before:
             cause = "a hook swapped the weights for an evaluation, and a snapshot taken in it would"
             raise job.config.source.error(("hooks",), f"{cause} lose the live ones. Use `ema`")

@@ -21,6 +21,7 @@ from traind.trainer.job import Job
 from traind.trainer.platform import set_up_process
 from traind.trainer.pretrained.init import Init
 from traind.trainer.resume import load_state, start_job
+from traind.trainer.snapshot.memory import Reserve
 from traind.trainer.snapshot.restore import SavedCheckpoint
 from traind.trainer.tracebacks import summary, user_traceback
 
@@ -71,9 +72,11 @@ def evaluate_job(
         )
         job.hooks.call("before_run", job.task.model, splits[0])
         wanted = {n for n in job.registry.names if n.partition(".")[0] not in _FOR_TRAINING_ONLY}
-        state = saved.load_components(wanted & saved.components)
+        state = saved.load_components(
+            wanted & saved.components, to=job.registry.destinations(Reserve(), device)
+        )
         new_hooks = job.hooks.states.keys() - saved.components
-        load_state(job, state, anew=(job.registry.names - wanted) | new_hooks)
+        load_state(job, state, saved.origin, anew=(job.registry.names - wanted) | new_hooks)
     else:
         notes: list[str] = []
         init = Init(config, group, notes)
@@ -85,7 +88,7 @@ def evaluate_job(
     metrics: dict[str, float] = {}
     job.hooks.take_logged()
     for split in splits:
-        metrics |= evaluate(job, split, lambda: None) | job.hooks.take_logged()
+        metrics |= evaluate(job, split) | job.hooks.take_logged()
     return metrics
 
 

@@ -88,7 +88,12 @@ class Job:
         if isinstance(self.data.train, StreamFeed):
             facts[STREAM_READERS] = [self.group.size, self.settings.data.num_workers]
         platform = describe_platform(self.device, self.group.size, self.settings)
-        return Origin(config=self.config.recorded(), facts=facts, platform=platform)
+        return Origin(
+            config=self.config.recorded(),
+            facts=facts,
+            platform=platform,
+            module_versions=self.registry.module_versions(),
+        )
 
     @property
     def epoch_is_used_up(self) -> bool:

@@ -72,8 +72,7 @@ def _use_next_batch(job: Job, control: Control) -> None:
 
 def _evaluate(job: Job, control: Control, split: str) -> None:
     if split in job.data.held_out:
-        with control.probing(split):
-            metrics = evaluate(job, split, lambda: control.boundary("evaluation"))
+        metrics = evaluate(job, split, control)
         if split == "val":
             job.progress.evaluated_step = job.progress.step
         control.advanced(metrics)

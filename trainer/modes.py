@@ -26,6 +26,20 @@ class Modes:
         self.load_state_dict(self._held)
         self._held = None
 
+    @property
+    def has_own_switch(self) -> bool:
+        """Whether a module may do more than set its flag when its mode changes."""
+        return any(type(module).train is not nn.Module.train for module in self._root.modules())
+
+    @contextlib.contextmanager
+    def freezing_for_good(self) -> Iterator[None]:
+        """Within `evaluating`: what is frozen or thawed meanwhile stays so."""
+        before = self._flags()["requires_grad"]
+        yield
+        assert self._held is not None
+        after = self._flags()["requires_grad"]
+        self._held["requires_grad"] |= dict(after.items() - before.items())
+
     def state_dict(self) -> State:
         return self._held or {
             kind: {

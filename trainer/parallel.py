@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -82,7 +83,25 @@ class ReplicatedPasses(Passes):
                 scale(ddp(functools.partial(self._loss, step, turn, batch, part, tally))).backward()
         if batch.count == 0:
             scale(ddp(None)).backward()
+        self._follow_freezing()
         return tally
+
+    def _follow_freezing(self) -> None:
+        """A step may freeze and thaw weights itself. DDP knows nothing of those that it thawed,
+        and a rank with no samples of any of it."""
+        weights = list(self._task.parameters())
+        flags = [weight.requires_grad for weight in weights]
+        missed = [i for i, w in enumerate(weights) if w.grad is not None and not self._trainable[i]]
+        reports = self._group.exchange((flags if flags != self._trainable else None, missed))
+        if changed := next((flags for flags, _ in reports if flags), None):
+            for weight, flag in zip(weights, changed, strict=True):
+                weight.requires_grad_(flag)
+        for index in sorted({index for _, missed in reports for index in missed}):
+            weight = weights[index]
+            own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            total = (own / self._group.size).contiguous()
+            dist.all_reduce(total)
+            weight.grad = torch.empty_like(weight).copy_(total)  # laid out as its weight is
 
     def _wrapped(self) -> DistributedDataParallel:
         """DDP knows only the weights that were trainable when it was made."""

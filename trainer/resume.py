@@ -9,6 +9,7 @@ from torch import nn
 from traind.core.config.changes import config_changes, fact_changes, refusal
 from traind.core.config.loading import Config
 from traind.core.errors import START_ANEW, UsageError
+from traind.core.manifest import Origin
 from traind.core.progress import Progress
 from traind.trainer.accepted_changes import adapt_state
 from traind.trainer.buffer_guard import all_finite
@@ -78,8 +79,8 @@ def _resume(
     job.hooks.call("before_run", job.task.model)
     notes += [f"accepted a change: {change}" for change in changes]
     same_ranks = saved.origin.platform["ranks"] == group.size
-    state = saved.load(group.rank if same_ranks else 0, job.registry.destinations(reserve))
-    load_state(job, state, anew=adapt_state(job, state, changes, notes))
+    state = saved.load(group.rank if same_ranks else 0, job.registry.destinations(reserve, device))
+    load_state(job, state, saved.origin, anew=adapt_state(job, state, changes, notes))
     if changes or progress.finished:
         progress.floor_step = progress.step
     progress.finished = False
@@ -90,12 +91,12 @@ def _resume(
     return job
 
 
-def load_state(job: Job, state: dict[str, Any], anew: set[str]) -> None:
+def load_state(job: Job, state: dict[str, Any], origin: Origin, anew: set[str]) -> None:
     for name in sorted((job.registry.names | state.keys()) - anew, key=job.registry.order):
         try:
             if name not in state or name not in job.registry.names:
                 raise UsageError("only one of the two has state of this kind")
-            job.registry.load(name, state[name])
+            job.registry.load(name, state[name], origin.module_versions.get(name))
         except (UsageError, RuntimeError, ValueError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

@@ -48,7 +48,7 @@ class Alone:
     def boundary(self, *_):
         pass
 
-    leave = evaluated = schedule_checkpoint = boundary
+    leave = between_batches = evaluated = schedule_checkpoint = boundary
 
 
 def run(job):
@@ -229,7 +229,9 @@ def test_sync_batchnorm_is_refused_on_the_cpu(build):
 
     job = build({"batchnorm.sync": True})
     with pytest.raises(UsageError, match="SyncBatchNorm only for GPUs"):
-        prepare_batchnorm(job.task.model, job.config, torch.device("cpu"), ranks=2)
+        prepare_batchnorm(job.task.model, job.config, torch.device("cpu"), 2, False)
+    with pytest.raises(UsageError, match="with an iterable dataset"):
+        prepare_batchnorm(job.task.model, job.config, torch.device("cuda"), 2, True)
 
 
 def test_the_template_is_a_config_and_the_schema_accepts_real_ones(tmp_path):
@@ -294,3 +296,25 @@ def test_a_lightning_module_with_its_own_modes_decorators_and_an_average(build):
     assert history["val_ema/epoch"] == history["val/epoch"] == [0, 1, 2]
     assert history["val/end"] == [4, 8, 10]
     assert_same_weights(job.task.model.net.state_dict(), train_by_hand(10)[0])
+
+
+def test_a_metric_object_that_lightning_logs_for_a_training_epoch_is_refused(build):
+    job = build({"step": None, "optimizer": None, "model._target_": "idioms.counting_module"})
+    module = job.task.model
+    module.seen(1)
+    module.on_train_epoch_end = lambda: module.log("seen", module.seen)
+    with pytest.raises(UsageError, match="Log it in training_step"):
+        run(job)
+
+
+def test_an_average_of_a_model_whose_train_returns_nothing(build):
+    assert len(run(build({"model._target_": "idioms.Adapted", "ema": {}}))["val_ema/loss"]) == 3
+
+
+def test_more_shapes_than_torch_would_compile_are_all_compiled(build):
+    job = build({"train.compile": {"backend": "eager"}})
+    stats = torch._dynamo.utils.counters["stats"]
+    before = stats["unique_graphs"]
+    for size in range(2, 12):
+        job.task.model(torch.zeros(size, 4))
+    assert stats["unique_graphs"] - before == 10

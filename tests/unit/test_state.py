@@ -21,8 +21,9 @@ from traind.trainer.group import Group
 from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
+from traind.trainer.snapshot.destinations import Destinations
 from traind.trainer.snapshot.registry import Registry, balance
-from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot
+from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot, _decode
 from traind.trainer.snapshot.unchanged import Changes
 from traind.trainer.snapshot.writer import write_snapshot
 
@@ -191,3 +192,21 @@ def test_every_torch_optimizer_goes_on_exactly(round_trip, kind, dtype):
     assert torch.equal(first[0], second[0])
     states = [pair[1].state_dict()["state"] for pair in (first, second)]
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_of_what_was_on_a_gpu_only_the_users_own_state_is_moved_back():
+    """The meta device stands in for the GPU."""
+    names = [
+        "model/weight",
+        "optimizer.default/state.weight.exp_avg",
+        "hook.0/queue",
+        "hook.0/host",
+    ]
+    trees = {name: {"$": "tensor", "v": name, "gpu": True} for name in names}
+    del trees["hook.0/host"]["gpu"]
+    weight = torch.zeros(2)
+    to = Destinations(
+        {"model/weight": weight}, {"optimizer.default/state.weight": weight}, device="meta"
+    )
+    state = _decode(trees, to, lambda name: to.find(name, torch.float32, [2]), len, 1)
+    assert [tensor.is_meta for tensor in state.values()] == [False, False, True, False]

@@ -109,7 +109,8 @@ def _prepare_worker(rank_pid: int, _worker: int) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+        # A copy to the host that did not block could be read before it is done.
+        return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(value, "to", None)):
         return value.to(device)
     if isinstance(value, Mapping):

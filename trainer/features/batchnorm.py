@@ -14,11 +14,14 @@ from traind.trainer.optimizer_building import matching
 
 
 def prepare_batchnorm(
-    model: nn.Module, config: Config, device: torch.device, ranks: int
+    model: nn.Module, config: Config, device: torch.device, ranks: int, is_stream: bool
 ) -> nn.Module:
     wanted, data = config.settings.batchnorm, config.settings.data
     if wanted.sync and ranks > 1:
         key = ("batchnorm", "sync")
+        if is_stream:
+            cause = "every rank must make the same passes, and with an iterable dataset one may run"
+            raise config.source.error(key, f"{cause} out first")
         if device.type != "cuda":
             raise config.source.error(key, "torch has SyncBatchNorm only for GPUs")
         per_round = ranks * data.micro_batch_on(ranks)
@@ -34,7 +37,7 @@ def prepare_batchnorm(
         }
         patterns = wanted.freeze if isinstance(wanted.freeze, list) else [".*"]
         for layer in matching(config, ("batchnorm", "freeze"), patterns, layers):
-            layer.eval().requires_grad_(False)
+            layer.requires_grad_(False).eval()
             layer.train = types.MethodType(_stay_in_eval_mode, layer)
     return model
 

@@ -14,7 +14,8 @@ from traind.trainer.fsdp.tensors import local
 class Ema:
     def __init__(self, model: nn.Module, config: EmaConfig) -> None:
         self._live, self._config = model, config
-        self.module = copy.deepcopy(model).eval().requires_grad_(False)
+        self.module = copy.deepcopy(model).requires_grad_(False)
+        self.module.eval()  # a model's own `train` may return nothing
         self.updates = 0
         self._pairs = list(zip(self.module.modules(), model.modules(), strict=True))
 

@@ -13,7 +13,7 @@ from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.features.hooks import Context
-from traind.trainer.features.set_metrics import flatten
+from traind.trainer.features.metric_objects import compute_over_ranks
 from traind.trainer.group import Group
 from traind.trainer.seeding import seed_plainly
 
@@ -98,6 +98,7 @@ class Lightning:
         self._logged: dict[str, Any] = {}
         self._metric_paths: dict[str, str] = {}
         self._mode = "train"
+        self._in_step = False
 
         def log(own: nn.Module, name: str, value: Any, *_: Any, **options: Any) -> None:
             self._log(own, name, value, options)
@@ -182,16 +183,16 @@ class Lightning:
                 n: p for rank in self._group.exchange(self._metric_paths) for n, p in rank.items()
             }
             for name, path in sorted(paths.items()):
-                metric: Any = context.model.get_submodule(path)
-                for key, value in flatten(f"{context.mode}/{name}", metric.compute()).items():
-                    context.log(key, value)
+                metric = context.model.get_submodule(path)
+                for key, value in compute_over_ranks(name, metric, self._group).items():
+                    context.log(f"{context.mode}/{key}", value)
             for path in paths.values():
                 reset: Any = context.model.get_submodule(path).reset
                 reset()
         self._mode = "train"
 
     def _step(self, method: Any, batch: MicroBatch) -> dict[str, Any]:
-        self._logged = {}
+        self._logged, self._in_step = {}, True
         size = self._config.settings.data.micro_batch_on(self._group.size)
         index = (
             [batch.position // size // self._group.size]
@@ -207,7 +208,7 @@ class Lightning:
         return {**returned, "log_vars": self._logged}
 
     def _call(self, context: Context, *names: str) -> None:
-        self._logged = {}
+        self._logged, self._in_step = {}, False
         for name in names:
             getattr(context.model, name)()
         prefix = "epoch" if context.mode == "train" else context.mode
@@ -228,6 +229,11 @@ class Lightning:
             if self._mode != "train":
                 self._metric_paths[name] = next(p for p, m in module.named_modules() if m is value)
                 return
+            if not self._in_step:
+                raise self._refusal(
+                    f"logging the metric object '{name}' for a training epoch, since a checkpoint "
+                    f"lacks its state. Log it in training_step, and epoch/{name} has its mean"
+                )
             value = getattr(value, "_forward_cache", None)
             if value is None:
                 raise self._refusal("logging a metric object in training after only `update`")

@@ -9,6 +9,7 @@ from torch import nn
 from traind.core.config.loading import Config
 from traind.core.errors import suggestion
 from traind.trainer.data.loading import to_device
+from traind.trainer.features.metric_objects import compute_over_ranks, flatten
 from traind.trainer.group import Group
 from traind.trainer.instantiate import Builder
 
@@ -58,22 +59,14 @@ class SetMetric:
             above, below = _added(group.gather(self._kept))
             # With a sum for each class, this is the mean over the classes that occur.
             return {self._name: float((above / below)[below != 0].mean())}
-        if not self._gathers_itself:
-            kept = [item for rank in group.gather(self._kept) for item in rank]
-            for _, inputs in sorted(kept, key=lambda item: item[0]):
-                self._metric.update(*inputs)
+        if self._gathers_itself:
+            return compute_over_ranks(self._name, self._metric, group)
+        kept = [item for rank in group.gather(self._kept) for item in rank]
+        is_on_device = isinstance(self._metric, nn.Module)
+        for _, inputs in sorted(kept, key=lambda item: item[0]):
+            self._metric.update(*(to_device(inputs, self._device) if is_on_device else inputs))
         return flatten(self._name, self._metric.compute())
 
 
 def _added(pairs: list[list[torch.Tensor]]) -> list[torch.Tensor]:
     return [torch.stack(column).sum(0) for column in zip(*filter(None, pairs), strict=True)]
-
-
-def flatten(name: str, result: Any) -> dict[str, float]:
-    """A result with several numbers gives `name/KEY` or `name/INDEX` for each."""
-    if isinstance(result, torch.Tensor):
-        result = result.tolist()
-    if isinstance(result, Mapping | list | tuple):
-        items = result.items() if isinstance(result, Mapping) else enumerate(result)
-        return {k: v for key, item in items for k, v in flatten(f"{name}/{key}", item).items()}
-    return {name: float(result)}

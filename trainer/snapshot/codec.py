@@ -67,7 +67,8 @@ def encode(value: Any, path: TreePath, store: StoreTensor) -> Any:
     if kind is dict and all(type(key) is str and key != "$" for key in value):
         return {key: encode(item, (*path, key), store) for key, item in value.items()}
     name, content = _encode_typed(value, path, store)
-    return {"$": name, "v": content}
+    place = {"gpu": True} if name == "tensor" and value.is_cuda else {}
+    return {"$": name, "v": content, **place}
 
 
 def _encode_typed(value: Any, path: TreePath, store: StoreTensor) -> tuple[str, Any]:
@@ -128,13 +129,13 @@ def _encode_tensor(tensor: torch.Tensor, path: TreePath, store: StoreTensor) -> 
     return "tensor", store(path, tensor)
 
 
-def tensor_names(tree: Any) -> Iterator[str]:
-    """Those of the plain tensors that `decode` will load."""
+def plain_tensors(tree: Any) -> Iterator[tuple[str, bool]]:
+    """The names of those that `decode` will load, and whether each was on a GPU."""
     if isinstance(tree, dict) and tree.get("$") == "tensor":
-        yield tree["v"]
+        yield tree["v"], "gpu" in tree
     elif isinstance(tree, dict | list):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from tensor_names(item)
+            yield from plain_tensors(item)
 
 
 def decode(tree: Any, load: LoadTensor) -> Any:

@@ -46,6 +46,7 @@ class Copier:
                 first.finish()
                 second.finish()
                 if event:
+                    torch.cuda.set_device(self._stream.device)  # a new thread starts on GPU 0
                     event.synchronize()
                 then()
             except BaseException as error:

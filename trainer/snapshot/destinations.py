@@ -31,6 +31,13 @@ class Destinations:
     owners: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The weights whose optimizer state is saved under these names and one more part."""
     reserve: Reserve = field(default_factory=Reserve)
+    device: torch.device | None = None
+
+    def back_on_device(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """For one that was on a GPU. Torch moves weights and optimizer state as it loads them, but
+        the user's code takes its own state as it comes."""
+        is_moved_later = name in self.weights or name.rpartition(".")[0] in self.owners
+        return tensor if is_moved_later or self.device is None else tensor.to(self.device)
 
     def find(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Destination:
         """A weight is filled where it is. Optimizer state is sharded as its weight is."""

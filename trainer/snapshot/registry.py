@@ -2,6 +2,7 @@
 
 import heapq
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -57,15 +58,26 @@ class Registry:
         """Components load in the order in which they were added."""
         return [*self._components, name].index(name)
 
-    def load(self, name: str, state: Any) -> None:
+    def module_versions(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {path: each._version for path, each in modules if each._version != 1}
+            for name, component in self._components.items()
+            if isinstance(component, nn.Module)
+            for modules in [component.named_modules(remove_duplicate=False)]
+        }
+
+    def load(self, name: str, state: Any, versions: Mapping[str, int] | None) -> None:
+        """By the `versions` that saved it, modules convert state that has an older layout."""
         component = self._components[name]
         if isinstance(component, nn.Module):
+            metadata = getattr(component.state_dict(), "_metadata", {})
+            if versions is not None:
+                metadata = {p: own | {"version": versions.get(p, 1)} for p, own in metadata.items()}
             state = OrderedDict(state)
-            # Without the versions, modules take the state for an old one and convert it.
-            vars(state)["_metadata"] = getattr(component.state_dict(), "_metadata", None)
+            vars(state)["_metadata"] = metadata
         component.load_state_dict(state)
 
-    def destinations(self, reserve: Reserve) -> Destinations:
+    def destinations(self, reserve: Reserve, device: torch.device) -> Destinations:
         weights: dict[str, torch.Tensor] = {}
         owners: dict[str, torch.Tensor] = {}
         for name, component in self._components.items():
@@ -84,7 +96,7 @@ class Registry:
                 }
             elif isinstance(component, Optimization):
                 owners |= {f"{name}/state.{key}": w for key, w in component.by_name().items()}
-        return Destinations(weights, owners, reserve)
+        return Destinations(weights, owners, reserve, device)
 
     def capture(self, rank: int, ranks: int) -> Capture:
         kinds: dict[object, Kind] = {identity(buffer): "buffer" for buffer in self._root.buffers()}

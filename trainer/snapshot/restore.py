@@ -81,7 +81,11 @@ class SavedCheckpoint:
         readers = 1 if is_url(self._store.location()) else _READERS
         wanted, tensors = {name: trees[name] for name in names}, self._manifest.tensors
         return _decode(
-            wanted, lambda n: self._tensor(n, to), lambda n: math.prod(tensors[n].shape), readers
+            wanted,
+            to,
+            lambda n: self._tensor(n, to),
+            lambda n: math.prod(tensors[n].shape),
+            readers,
         )
 
     def _tensor(self, name: str, to: Destinations) -> Destination:
@@ -133,7 +137,7 @@ class SavedSnapshot:
         def size(name: str) -> int:
             return 0 if name in far else places[name][1].bytes
 
-        return _decode(self._shares[rank][1].state, tensor, size, _READERS)
+        return _decode(self._shares[rank][1].state, to, tensor, size, _READERS)
 
     def _places(self, rank: int) -> dict[str, tuple[Buffer, Placed]]:
         """Of the rank's tensors that are on this node."""
@@ -170,15 +174,23 @@ def _reading() -> Iterator[None]:
 
 def _decode(
     trees: Mapping[str, Any],
+    to: Destinations,
     load: Callable[[str], Destination],
     size: Callable[[str], int],
     threads: int,
 ) -> dict[str, Any]:
-    names = list(dict.fromkeys(codec.tensor_names(list(trees.values()))))
-    names.sort(key=size, reverse=True)  # or one thread is left with a large one at the end
+    was_on_gpu = dict(codec.plain_tensors(list(trees.values())))
+    names = sorted(
+        was_on_gpu, key=size, reverse=True
+    )  # or one thread is left with a large one at the end
     with ThreadPoolExecutor(threads) as pool:
         loaded = dict(zip(names, pool.map(load, names), strict=True))
-    tensor = functools.cache(lambda name: (loaded.pop(name, None) or load(name)).filled())
+
+    @functools.cache
+    def tensor(name: str) -> torch.Tensor:
+        filled = (loaded.pop(name, None) or load(name)).filled()
+        return to.back_on_device(name, filled) if was_on_gpu.get(name) else filled
+
     return {name: codec.decode(tree, tensor) for name, tree in trees.items()}
 
 
