@@ -2,14 +2,18 @@
 
 Each of `RUNS` is the harness's plain job, with a scale of 0.5 from step 2, a pin on that step's
 checkpoint, an evaluation on request at step 3, and a preemption at step 6. Each of `RICH` was
-killed at step 4, rolled back to step 2 on request, and preempted at step 6.
+killed at step 4, rolled back to step 2 on request, and preempted at step 6. `INCIDENTS`
+diverged at step 8 and went back; there its checkpoint of step 6 was found damaged, and it was
+paused and stopped at step 7. `HALF` was preempted at step 6.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import toy
 
 import traind
 from tests.harness import RANDOM, needs_fsdp
@@ -38,6 +42,15 @@ RICH = {
         "data.num_workers": 1,
     },
 }
+INCIDENTS = {
+    "step": "extras.probing_step",
+    "probes": {"every_steps": 2},
+    "data.train": {"_target_": "toy.Points", "size": 120, "poisoned": [50]},
+    "recovery": {"on_nonfinite": "rollback", "rollback_steps": 2},
+    "checkpoint.every_steps": 3,
+    "cluster": {"nodes": "1:2", "address": "127.0.0.1", "node_name": "a", "join_seconds": 0},
+}
+HALF = {"train.precision": "fp16"}
 
 
 def halve(step, optimizer):
@@ -81,3 +94,27 @@ def test_one_with_more_kinds_of_state_ends_as_a_new_run_does(make_project, unint
     for metric, history in expected.histories().items():
         assert histories[metric]["steps"] == history["steps"]
         assert histories[metric]["values"] == pytest.approx(history["values"], rel=1e-3)
+
+
+def test_one_that_had_incidents_keeps_its_detour_its_probes_and_its_damage(make_project):
+    project = make_project(INCIDENTS)
+    shutil.copytree(STORED / "incidents", project.run_dir)
+    assert (project.status()["state"], project.status()["step"]) == ("stopped", 7)
+    assert project.cli("verify", project.run_dir, expect=1).count("DAMAGED") == 1
+    project.plant("update-9", "hold")
+    daemon = project.start()
+    project.wait_until_reached("update-9")
+    labels = daemon.get("/v1/probes/2")["probes"]["train/labels"]["counts"]
+    assert labels["1"] == toy.Points(120).y[6:12].sum()
+    project.release("update-9")
+    assert "step 6, this run leaves out the data from there to sample 54" in daemon.finish()
+    expected, _ = train_by_hand(10, size=120, leave_out=range(6, 9))
+    torch.testing.assert_close(dict(project.weights()), dict(expected))
+
+
+def test_one_in_half_precision_keeps_its_scaler(make_project):
+    project = make_project(HALF)
+    shutil.copytree(STORED / "half", project.run_dir)
+    assert "resumed at step 6" in project.run()
+    manifest = json.loads(Path(project.checkpoints()[0]["location"], "manifest.json").read_text())
+    assert manifest["state"]["scaler"]["_growth_tracker"] == 10
