@@ -173,7 +173,7 @@ class Catalog:
         if identifier not in self._damaged_files:
             try:
                 files = frozenset(read_manifest(self._store, identifier).files)
-            except DamageError:
+            except (DamageError, OSError):  # it must not keep new checkpoints from being made
                 files = frozenset()
             self._damaged_files[identifier] = files
         return self._damaged_files[identifier]

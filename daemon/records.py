@@ -226,7 +226,10 @@ def open_records(directory: RunDirectory, location: str) -> Records:
             f"the run in {directory.path} kept its checkpoints in {link.store}, which is missing "
             f"or empty. Bring it back to resume, or delete {directory.path} to start again."
         )
-    if link.store != location and records.last_generation < link.generation:
+    is_stale = records.generation <= link.generation
+    if is_stale and link.store == location:
+        log.warning("%s has been put back to an older copy; the run goes on from that", location)
+    elif is_stale:
         raise TraindError(
             f"{location} has an older copy of the run, which went on in {link.store}. That is "
             f"missing or empty: bring it back, or delete {directory.link_file} to use the copy."

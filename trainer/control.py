@@ -150,6 +150,7 @@ class Control:
         if may_save:
             self.boundary("evaluation")
         else:
+            self._job.group.exchange(None)  # rank 0's beat stands for all
             self.report(Beat("evaluation"))
 
     def boundary(self, phase: Literal["step", "evaluation"] = "step") -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -47,10 +47,13 @@ def evaluate(job: Job, split: str, overseer: Overseer | None = None) -> dict[str
         models[f"{split}_ema"] = job.ema.module
     metrics: dict[str, float] = {}
     job.copier.fence()
-    before = job.modes.has_own_switch and _fingerprint(job)
-    with job.modes.evaluating(), job.hooks.held():
+    before = job.modes.has_own_switch and _fingerprint(_tensors(job, models))
+    averaged = job.ema.evaluating() if job.ema and wanted != "live" else contextlib.nullcontext()
+    with job.modes.evaluating(), averaged, job.hooks.held():
         # Some layers fold an adapter into their weight in `eval()`.
-        may_save = not (before and any(job.group.exchange(before != _fingerprint(job))))
+        may_save = not before or all(
+            job.group.exchange(before == _fingerprint(_tensors(job, models)))
+        )
         for mode, model in models.items():
             with overseer.probing(mode):
                 between_batches = functools.partial(overseer.between_batches, may_save)
@@ -109,16 +112,21 @@ def _forward(job: Job, batch: MicroBatch, model: nn.Module) -> list[Output]:
     return [job.task(step, batch, model) for step in job.task.steps.evaluate]
 
 
-def _fingerprint(job: Job) -> str:
+def _tensors(job: Job, models: dict[str, nn.Module]) -> list[torch.Tensor]:
+    involved = nn.ModuleList([job.task, *models.values()])
+    return [*involved.parameters(), *involved.buffers()]
+
+
+def _fingerprint(tensors: Iterable[torch.Tensor]) -> str:
     """In float32 at least, since a 16-bit sum would round a small change away."""
-    weights = (local(weight).detach() for weight in job.task.parameters())
+    weights = (local(weight).detach() for weight in tensors)
     return repr([(w.float() if w.element_size() < 4 else w).sum().item() for w in weights])
 
 
 def _start_pass(job: Job, model: nn.Module, mode: str) -> None:
     if job.hooks.wants("before_epoch"):
-        before = _fingerprint(job)
+        before = _fingerprint(job.task.parameters())
         job.hooks.call("before_epoch", model, mode)
-        if _fingerprint(job) != before:
+        if _fingerprint(job.task.parameters()) != before:
             cause = "a hook swapped the weights for an evaluation, and a snapshot taken in it would"
             raise job.config.source.error(("hooks",), f"{cause} lose the live ones. Use `ema`")

@@ -91,17 +91,22 @@ class ReplicatedPasses(Passes):
         and a rank with no samples of any of it."""
         weights = list(self._task.parameters())
         flags = [weight.requires_grad for weight in weights]
-        missed = [i for i, w in enumerate(weights) if w.grad is not None and not self._trainable[i]]
+        missed = {
+            index: weight.grad.is_sparse
+            for index, weight in enumerate(weights)
+            if weight.grad is not None and not self._trainable[index]
+        }
         reports = self._group.exchange((flags if flags != self._trainable else None, missed))
         if changed := next((flags for flags, _ in reports if flags), None):
             for weight, flag in zip(weights, changed, strict=True):
                 weight.requires_grad_(flag)
-        for index in sorted({index for _, missed in reports for index in missed}):
+        anywhere = {index: is_sparse for _, own in reports for index, is_sparse in own.items()}
+        for index, is_sparse in sorted(anywhere.items()):
             weight = weights[index]
             own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
             total = (own / self._group.size).contiguous()
             dist.all_reduce(total)
-            weight.grad = torch.empty_like(weight).copy_(total)  # laid out as its weight is
+            weight.grad = total.to_sparse(1) if is_sparse else torch.empty_like(weight).copy_(total)
 
     def _wrapped(self) -> DistributedDataParallel:
         """DDP knows only the weights that were trainable when it was made."""

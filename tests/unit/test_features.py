@@ -307,8 +307,9 @@ def test_a_metric_object_that_lightning_logs_for_a_training_epoch_is_refused(bui
         run(job)
 
 
-def test_an_average_of_a_model_whose_train_returns_nothing(build):
-    assert len(run(build({"model._target_": "idioms.Adapted", "ema": {}}))["val_ema/loss"]) == 3
+def test_an_average_that_keeps_nothing_equals_a_model_that_folds_its_adapter_in(build):
+    history = run(build({"model._target_": "idioms.Adapted", "ema": {"decay": 1e-9}}))
+    assert history["val_ema/loss"] == pytest.approx(history["val/loss"], rel=1e-5)
 
 
 def test_more_shapes_than_torch_would_compile_are_all_compiled(build):

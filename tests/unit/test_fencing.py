@@ -121,6 +121,17 @@ def test_the_copy_that_a_move_left_behind_is_not_taken_for_the_run(tmp_path):
     assert open_for_leader(directory, str(moved)).generation == 3
 
 
+def test_a_store_that_was_put_back_from_a_backup_is_named(tmp_path, caplog):
+    directory, store = RunDirectory(tmp_path), tmp_path / "a"
+    flush(open_for_leader(directory, str(store)))
+    backup = shutil.copytree(store, tmp_path / "backup")
+    flush(open_for_leader(directory, str(store)))
+    assert "older copy" not in caplog.text
+    shutil.rmtree(store)
+    open_for_leader(directory, str(backup.rename(store)))
+    assert "older copy" in caplog.text
+
+
 def test_a_copy_from_the_middle_of_a_run_gets_the_later_checkpoints(tmp_path):
     directory, first, copy = RunDirectory(tmp_path), tmp_path / "a", tmp_path / "b"
     records = flush(open_for_leader(directory, str(first)))

@@ -210,3 +210,19 @@ def test_of_what_was_on_a_gpu_only_the_users_own_state_is_moved_back():
     )
     state = _decode(trees, to, lambda name: to.find(name, torch.float32, [2]), len, 1)
     assert [tensor.is_meta for tensor in state.values()] == [False, False, True, False]
+
+
+def test_a_wrapper_that_hands_on_its_state_keeps_its_modules_versions():
+    wrapper = torch.nn.ModuleDict({"net": torch.nn.Sequential(torch.nn.BatchNorm1d(2))})
+    wrapper.state_dict, wrapper.load_state_dict = (
+        wrapper.net.state_dict,
+        wrapper.net.load_state_dict,
+    )
+    seen = []
+    wrapper.net[0].register_load_state_dict_pre_hook(
+        lambda *given: seen.append(given[3]["version"])
+    )
+    registry = Registry(wrapper)
+    registry.add("model", wrapper)
+    registry.load("model", wrapper.state_dict(), registry.module_versions()["model"])
+    assert seen == [torch.nn.BatchNorm1d._version]

@@ -1,7 +1,9 @@
 """An exponential moving average of the model."""
 
+import contextlib
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,9 +17,15 @@ class Ema:
     def __init__(self, model: nn.Module, config: EmaConfig) -> None:
         self._live, self._config = model, config
         self.module = copy.deepcopy(model).requires_grad_(False)
-        self.module.eval()  # a model's own `train` may return nothing
         self.updates = 0
         self._pairs = list(zip(self.module.modules(), model.modules(), strict=True))
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Otherwise it is in training mode, since `eval()` may fold an adapter into the weights."""
+        self.module.eval()
+        yield
+        self.module.train()
 
     def restart(self) -> None:
         """From the live weights, as they are now."""

@@ -1,5 +1,6 @@
 """The objects whose state a snapshot holds, and which rank saves which tensor."""
 
+import copy
 import heapq
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -60,19 +61,19 @@ class Registry:
 
     def module_versions(self) -> dict[str, dict[str, int]]:
         return {
-            name: {path: each._version for path, each in modules if each._version != 1}
+            name: {path: version for path, version in _versions(component).items() if version != 1}
             for name, component in self._components.items()
             if isinstance(component, nn.Module)
-            for modules in [component.named_modules(remove_duplicate=False)]
         }
 
     def load(self, name: str, state: Any, versions: Mapping[str, int] | None) -> None:
         """By the `versions` that saved it, modules convert state that has an older layout."""
         component = self._components[name]
         if isinstance(component, nn.Module):
-            metadata = getattr(component.state_dict(), "_metadata", {})
+            metadata = copy.deepcopy(_metadata(component))
             if versions is not None:
-                metadata = {p: own | {"version": versions.get(p, 1)} for p, own in metadata.items()}
+                for path in _versions(component):
+                    metadata[path]["version"] = versions.get(path, 1)
             state = OrderedDict(state)
             vars(state)["_metadata"] = metadata
         component.load_state_dict(state)
@@ -142,6 +143,16 @@ class Registry:
                 if name in own and weights.get(key, "").startswith("0.")
             },
         )
+
+
+def _metadata(module: nn.Module) -> dict[str, dict[str, Any]]:
+    return getattr(module.state_dict(), "_metadata", {})
+
+
+def _versions(module: nn.Module) -> dict[str, int]:
+    """By the paths in its state, which in a wrapper need not be those of its modules."""
+    found = {path: own.get("version") for path, own in _metadata(module).items()}
+    return {path: version for path, version in found.items() if isinstance(version, int)}
 
 
 def balance(sizes: dict[str, int], ranks: int) -> dict[str, int]:
