@@ -39,8 +39,9 @@ class _WithOverrides(TyperCommand):
         known = [name for param in self.get_params(ctx) for name in param.opts if name[0] == "-"]
         for name, _, _ in (arg.partition("=") for arg in args if arg.startswith("--")):
             if name not in (*known, "--"):
+                hint = suggestion(name, set(known) - {"--help"})
                 raise UsageError(
-                    f"there is no option {name}{suggestion(name, known)}\n"
+                    f"there is no option {name}{hint}\n"
                     "A config key is set with no dashes, as in optimizer.lr=1e-3"
                 )
         return super().parse_args(ctx, args)
