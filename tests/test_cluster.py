@@ -200,6 +200,7 @@ def test_an_elastic_run_shrinks_and_grows_and_uses_each_sample_once(make_project
     assert_each_sample_was_used_once_an_epoch(project)
 
 
+@pytest.mark.slow
 def test_a_leader_that_wakes_after_its_time_follows_the_new_one(make_project, start, tmp_path):
     """Each node has a run directory of its own here."""
     store = tmp_path / "store"
@@ -257,6 +258,7 @@ def test_a_node_with_another_token_or_config_is_told_so(make_project, start, tmp
     assert TOKEN not in "".join(file.read_text() for file in store.rglob("*.json"))
 
 
+@pytest.mark.slow
 def test_a_bad_newcomer_and_an_outage_end_nothing_and_a_failure_ends_all(make_project, start):
     project = make_project({**QUICK, **ENDLESS, "cluster.nodes": "1:2", "recovery.max_restarts": 0})
     project.change({"checkpoint.every_steps": None})

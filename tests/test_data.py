@@ -48,6 +48,7 @@ def test_streams_that_run_out_at_different_times_resume_exactly(
         assert project.take_reads().count(0) <= 3
 
 
+@pytest.mark.slow
 def test_traind_splits_a_stream_on_request_and_refuses_other_readers(make_project):
     changes = {"data.train": stream("WholeStream", [22]), "data.split_stream": True}
     project = make_project(EPOCHS | changes | {"cluster.ranks_per_node": 2})
@@ -58,7 +59,7 @@ def test_traind_splits_a_stream_on_request_and_refuses_other_readers(make_projec
     assert (project.status()["step"], project.status()["total_steps"]) == (8, 8)
 
 
-@pytest.mark.parametrize("kind", ["weighted", "batches"])
+@pytest.mark.parametrize("kind", ["weighted", slow("batches")])
 def test_samplers_decide_the_epoch_for_all_ranks_and_resume_exactly(
     make_project, uninterrupted, kind
 ):

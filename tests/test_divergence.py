@@ -7,7 +7,7 @@ import pytest
 import torch
 import toy
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights, unreadable
+from tests.harness import RANDOM, assert_same_run, assert_same_weights, slow, unreadable
 from tests.plain_loop import train_by_hand
 
 # With no shuffling, sample 7 is in the second batch of each epoch of four.
@@ -51,8 +51,13 @@ def test_all_ranks_skip_when_one_has_the_bad_sample_and_a_resume_is_exact(
     assert_same_run(project, uninterrupted(changes))
 
 
-@pytest.mark.parametrize("policy", ["rollback", "skip"])
-@pytest.mark.parametrize("every_steps", [None, 1, 5])
+@pytest.mark.parametrize(
+    ("policy", "every_steps"),
+    [
+        *(slow("rollback", None), ("rollback", 1), slow("rollback", 5)),
+        *(("skip", None), slow("skip", 1), slow("skip", 5)),
+    ],
+)
 def test_a_rollback_depends_on_step_numbers_alone(make_project, policy, every_steps):
     """With `skip`, batches 8 and 9 are skipped, and batch 10 shows that it persists."""
     bad = [50] if policy == "rollback" else [50, 56, 62]
@@ -138,6 +143,7 @@ def test_ruined_weights_never_replace_a_good_checkpoint(make_project):
     assert_same_weights(project.weights(), train_by_hand(4)[0])
 
 
+@pytest.mark.slow
 def test_an_fp16_overflow_is_not_divergence(make_project, uninterrupted):
     changes = {"train.precision": "fp16", "recovery.on_nonfinite": "fail", "data.batch_size": 1}
     changes |= {"optimizer.lr": 0.3, "train.max_steps": 30}
@@ -168,6 +174,7 @@ def test_a_run_with_no_good_batch_does_not_count_as_finished(make_project):
     assert "no batch had a finite loss" in project.run(expect=1)
 
 
+@pytest.mark.slow
 def test_a_rollback_to_a_checkpoint_from_before_an_accepted_change(make_project):
     changes = {"data.train.size": 120, "data.train.poisoned": [50], "checkpoint.keep_last": 9}
     project = make_project(changes | {"recovery.on_nonfinite": "rollback"})
@@ -180,7 +187,7 @@ def test_a_rollback_to_a_checkpoint_from_before_an_accepted_change(make_project)
     assert "4 batches were skipped" in output
 
 
-@pytest.mark.parametrize("harm", [None, "damaged"])
+@pytest.mark.parametrize("harm", [slow(None), "damaged"])
 def test_a_rollback_never_needs_init_from_again(make_project, harm):
     changes = {"data.train.size": 120, "data.train.poisoned": [50], "init_from.path": "first.pt"}
     project = make_project(changes | {"recovery.on_nonfinite": "rollback"})

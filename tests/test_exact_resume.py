@@ -37,7 +37,7 @@ def test_sigterm_at_every_step_across_two_epoch_boundaries(make_project, uninter
     assert project.histories()["val/loss"]["steps"] == [4, 8, 10]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [slow(1), slow(2), 3])
 def test_kill_9_replays_from_the_last_checkpoint(make_project, uninterrupted, ranks):
     project = make_project(config(ranks) | {"checkpoint.every_steps": 3})
     for held_at, saved, resumed_at in [(6, 3, None), (6, 3, 3), (9, 6, 3)]:
@@ -85,7 +85,7 @@ def test_a_finished_run_exits_at_once_and_goes_on_when_it_is_made_longer(
     assert_same_run(project, uninterrupted(RANDOM))
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", [slow(1), 4])
 def test_a_resume_on_another_rank_count_sees_each_sample_once(make_project, ranks):
     project = make_project({"data.shuffle": True, "train.epochs": 1, "cluster.ranks_per_node": 2})
     project.plant("update-2", "SIGTERM")
@@ -94,6 +94,7 @@ def test_a_resume_on_another_rank_count_sees_each_sample_once(make_project, rank
     assert sorted(project.take_reads()) == list(range(22))
 
 
+@pytest.mark.slow
 def test_extra_state_that_an_interrupted_evaluation_changed(make_project, uninterrupted):
     changes = {"model._target_": "toy.Counting", "data.micro_batch_size": 2}
     project = make_project(changes)

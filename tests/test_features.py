@@ -14,7 +14,7 @@ import toy
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights
+from tests.harness import RANDOM, assert_same_run, assert_same_weights, slow
 from tests.plain_loop import train_by_hand
 
 SCHEDULERS = "torch.optim.lr_scheduler"
@@ -162,7 +162,7 @@ def test_hooks_run_in_order_and_an_epoch_starts_once(make_project):
     ]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_named_optimizers_take_turns_and_all_resume(make_project, ranks):
     sgd = {"_target_": "torch.optim.SGD", "lr": 0.1, "momentum": 0.5}
     decay = {"_target_": f"{SCHEDULERS}.ExponentialLR", "gamma": 0.5}
@@ -263,6 +263,7 @@ def test_probes_are_gathered_served_and_shown_in_tensorboard(make_project):
         assert {line.split()[-1] for line in log.read_text().splitlines()} == {str(rank)}
 
 
+@pytest.mark.slow
 def test_compiled_and_plain_runs_load_each_others_checkpoints(make_project):
     project = make_project(RANDOM | {"train.compile": {"backend": "aot_eager"}})
     project.environment["TORCH_LOGS"] = "graph_code"

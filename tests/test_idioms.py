@@ -66,6 +66,7 @@ def test_a_module_whose_layout_has_changed_converts_its_saved_state(make_project
     assert torch.equal(project.weights()["last.bias"], -train_by_hand(0)[0]["last.bias"])
 
 
+@pytest.mark.slow
 def test_a_metric_that_keeps_lists_on_more_ranks_than_have_a_batch(make_project):
     from sklearn.metrics import roc_auc_score
 

@@ -3,6 +3,8 @@
 import time
 from contextlib import closing
 
+import pytest
+
 from tests.harness import ENDLESS, RANDOM, assert_same_run
 from tests.metadata import SERVICES, Aws, Service
 
@@ -15,6 +17,7 @@ def drain(project, daemon, point):
     return output
 
 
+@pytest.mark.slow
 def test_every_cloud_and_then_a_file_drain_one_run(make_project, uninterrupted):
     project = make_project(RANDOM | {"notices.file": "drain now"})
     with closing(Service()) as proxy:

@@ -91,6 +91,7 @@ def test_a_run_moves_from_machine_to_machine(bucket, make_project, uninterrupted
     )
 
 
+@pytest.mark.slow
 def test_an_outage_in_the_middle_of_an_upload(bucket, make_project, uninterrupted):
     # moto would forget its objects if it were killed.
     outage = "gateway" if bucket.server.kind == "moto" else "server"

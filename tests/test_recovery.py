@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import ENDLESS, RANDOM, assert_same_run
+from tests.harness import ENDLESS, RANDOM, assert_same_run, slow
 
 BUSY = RANDOM | {"cluster.ranks_per_node": 2, "data.num_workers": 1}
 
@@ -116,7 +116,7 @@ def test_a_slow_write_and_a_pause_are_not_hangs(make_project):
     assert daemon.wait_for_step(step + 1)["restarts"] == restarts
 
 
-@pytest.mark.parametrize("ranks_are", ["stuck", "dead"])
+@pytest.mark.parametrize("ranks_are", ["stuck", slow("dead")])
 def test_preemption_writes_the_snapshot_in_memory_when_the_ranks_cannot(make_project, ranks_are):
     project = make_project(ENDLESS | {"recovery.grace_seconds": 8})
     project.slow_down()
@@ -157,6 +157,7 @@ def test_a_pause_with_release_ends_the_ranks_and_resumes_exactly(make_project, u
     assert_same_run(project, uninterrupted(BUSY))
 
 
+@pytest.mark.slow
 def test_nothing_piles_up_over_restarts_and_200_checkpoints(make_project):
     project = make_project(ENDLESS | {"checkpoint.every_steps": 1, "data.num_workers": 1})
     project.environment["TMPDIR"] = str(too_long_for_sockets := project.folder / ("t" * 100))

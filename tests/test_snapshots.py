@@ -8,7 +8,7 @@ import pytest
 import torch
 import toy
 
-from tests.harness import ENDLESS, assert_same_weights
+from tests.harness import ENDLESS, assert_same_weights, slow
 from tests.plain_loop import train_by_hand
 from traind.trainer.snapshot.shards import Snapshot  # stock, and importable on any torch
 
@@ -67,7 +67,7 @@ def test_ranks_share_the_writing_and_tied_weights_are_stored_once(make_project):
 @pytest.mark.parametrize(
     ("policy", "steps"),
     [
-        ({"every_steps": 3, "keep_last": 9}, [10, 9, 6, 3]),
+        slow({"every_steps": 3, "keep_last": 9}, [10, 9, 6, 3]),
         ({"every_epochs": 1, "every_steps": 4, "keep_last": 9}, [10, 8, 4]),
         ({"every_steps": 1, "keep_last": 2}, [10, 9]),
     ],

@@ -5,7 +5,7 @@ import torch
 import toy
 from torch.optim import lr_scheduler
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights
+from tests.harness import RANDOM, assert_same_run, assert_same_weights, slow
 from tests.plain_loop import train_by_hand
 
 SCHEDULERS = "torch.optim.lr_scheduler"
@@ -47,7 +47,7 @@ def test_one_rank_equals_a_plain_loop_bit_for_bit(make_project):
     assert histories["epoch/loss"]["values"][0] == pytest.approx(first_epoch)
 
 
-@pytest.mark.parametrize(("ranks", "micro"), [(2, None), (3, 1)])
+@pytest.mark.parametrize(("ranks", "micro"), [slow(2, None), (3, 1)])
 def test_several_ranks_equal_a_plain_loop_though_the_last_batch_leaves_one_idle(
     make_project, ranks, micro
 ):
