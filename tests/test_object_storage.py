@@ -39,8 +39,11 @@ def at_the_second_part(bucket, action):
 
 
 def assert_nothing_is_left_over(bucket, project):
-    folders = {key.split("/")[1] for key in bucket.listing() if key.startswith("checkpoints/")}
-    assert folders == {checkpoint["id"] for checkpoint in project.checkpoints()}
+    """A pruned checkpoint's folder may still hold a tensor that a later one points to."""
+    manifests = [f"checkpoints/{kept['id']}/manifest.json" for kept in project.checkpoints()]
+    needed = {file for key in manifests for file in json.loads(bucket.read(key))["files"]}
+    stored = {key for key in bucket.listing() if key.startswith("checkpoints/")}
+    assert stored == {*manifests, *needed}
     assert bucket.uploads() == []
 
 
