@@ -6,10 +6,11 @@ import os
 import shutil
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.contenders import Contender, HandLoop, Mark, Options, Traind, model, running, times
-from benchmarks.report import Verdict, against_best, show
+from benchmarks.report import Samples, Verdict, against_best, show
 
 ASYNC_PEERS = ("torchsnapshot", "DCP, thread", "DCP, process")
 PEERS = ("torch.save", *ASYNC_PEERS)
@@ -22,39 +23,43 @@ BEFORE, AFTER = 4, 4
 
 
 def checkpoints(options: Options) -> list[Verdict]:
-    """The first two trials of each are left out: they fault in buffers and start processes."""
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with contextlib.ExitStack() as stack:
-        peers = stack.enter_context(running(HandLoop(options, GPT2)))
-        contenders: dict[str, HandLoop | Traind] = dict.fromkeys((*PEERS, "limit"), peers)
-        for name, overlap in ((OURS, "optimizer"), (OURS_WEIGHTS, "weights")):
-            policy = {"every_steps": BEFORE + AFTER, "keep_last": 1, "overlap": overlap}
-            ours = Traind(options, GPT2, checkpoint=policy, recovery={"snapshot_share": 0})
-            contenders[name] = stack.enter_context(running(ours))
-        for contender in dict.fromkeys(contenders.values()):
-            contender.connect()
-            contender.steps(AFTER)
-        for number in range(-2, options.rounds):
-            for name, contender in contenders.items():
-                if number == -2 and name not in (OURS, OURS_WEIGHTS):
-                    continue
-                os.sync()
-                for measure, value in _trial(name, contender).items():
-                    samples[measure][name] += [value] if number >= 0 else []
-                shutil.rmtree(peers.folder / name, ignore_errors=True)
-
+    """Each overlap has its own turns with the peers: two daemons at once take 5 GB more."""
+    samples = _turns(options, OURS, "optimizer", (*PEERS, "limit"))
     blocked = show("The loop is blocked", samples["blocked"])
     added = show("Wall time added", samples["added"])
     durable = show("Request to durable", samples["durable"])
     cpu = show("CPU time", samples["cpu"])
+    samples = _turns(options, OURS_WEIGHTS, "weights", PEERS)
+    overlapped = show("The loop is blocked", samples["blocked"])
     return [
         against_best("Blocked", blocked, OURS, PEERS, 0.3),
-        against_best("Blocked, weights overlapped", blocked, OURS_WEIGHTS, PEERS, 0.1),
+        against_best("Blocked, weights overlapped", overlapped, OURS_WEIGHTS, PEERS, 0.1),
         against_best("Wall time added", added, OURS, PEERS, 0.5),
         against_best("Request to durable", durable, OURS, ["limit"], 1.2),
         against_best("Request to durable, against peers", durable, OURS, PEERS, 1),
         against_best("CPU time", cpu, OURS, ASYNC_PEERS, 0.4),
     ]
+
+
+def _turns(options: Options, label: str, overlap: str, others: Sequence[str]) -> dict[str, Samples]:
+    """The first trials are left out: they fault in buffers and start processes."""
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    policy = {"every_steps": BEFORE + AFTER, "keep_last": 1, "overlap": overlap}
+    with (
+        running(HandLoop(options, GPT2)) as peers,
+        running(Traind(options, GPT2, checkpoint=policy, recovery={"snapshot_share": 0})) as ours,
+    ):
+        for contender in (peers, ours):
+            contender.connect()
+            contender.steps(AFTER)
+        _trial(label, ours)  # it has two buffers
+        for number in range(-1, options.rounds):
+            for name in (*others, label):
+                os.sync()
+                for measure, value in _trial(name, ours if name == label else peers).items():
+                    samples[measure][name] += [value] if number >= 0 else []
+                shutil.rmtree(peers.folder / name, ignore_errors=True)
+    return dict(samples)
 
 
 def _trial(name: str, contender: HandLoop | Traind) -> dict[str, float]:
