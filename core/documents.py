@@ -11,7 +11,8 @@ from traind.core.errors import DamageError, UsageError
 from traind.core.files import Bytes
 from traind.core.store import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 only adds members and kinds of journal entry, so version 1 is read as it is."""
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -31,6 +31,10 @@ class StoreError(TraindError):
     """The store cannot be read now, which says nothing about what is in it."""
 
 
+class DeviceError(TraindError):
+    """This node lacks the GPU that the run needs. Another node may have one."""
+
+
 class ConflictError(TraindError):
     """A command makes no sense in the run's state."""
 

@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field
 from traind.core import documents
 from traind.core.catalog import commit_order
 from traind.core.errors import DamageError, TraindError
+from traind.core.manifest import DeviceKind
 from traind.core.steering import Detour, Place, Steering
 from traind.core.store import Store
 
@@ -78,6 +79,13 @@ class Takeover(BaseModel):
     kind: Literal["takeover"] = "takeover"
     newest: str | None
     """The last of its checkpoints that counts."""
+
+
+class UsesDevice(BaseModel):
+    """What the run trains on from here. `train.device: auto` keeps to it."""
+
+    kind: Literal["device"] = "device"
+    device: DeviceKind
 
 
 class Pause(BaseModel):
@@ -143,6 +151,7 @@ class End(BaseModel):
 Decision = (
     Start
     | Takeover
+    | UsesDevice
     | Pause
     | Resume
     | Diversion
@@ -179,6 +188,7 @@ class Journal:
         self.entries: list[Entry] = []
         self.pause: Pause | None = None
         """The pause that is in force."""
+        self.device: DeviceKind | None = None
         self.steering = Steering()
         self.diversions: list[Diversion] = []
         self.pins: frozenset[str] = frozenset()
@@ -210,6 +220,8 @@ class Journal:
                 self.last_end = None
             case Takeover():
                 self._takeovers.append((entry.generation, commit_order(event.newest or "0")))
+            case UsesDevice():
+                self.device = event.device
             case Pause() | Resume():
                 self.pause = event if isinstance(event, Pause) else None
             case Diversion():

@@ -1,7 +1,7 @@
 """The manifest: the one document whose arrival in the store commits a checkpoint."""
 
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -14,6 +14,8 @@ from traind.core.store import FolderStore, Store
 _CHUNK_BYTES, _BUCKET_CHUNK_BYTES = 8 << 20, 64 << 20
 LARGE_BYTES = 1 << 16
 """A smaller tensor is not worth aligning to a page, copying late, or reusing."""
+
+UsePart = Callable[[int, memoryview], None]
 
 Reason = Literal[
     "steps",
@@ -67,6 +69,12 @@ STREAM_READERS = "the ranks and workers that read the stream"
 """A fact of a run that trains on an iterable dataset. Manifests hold this very text."""
 
 
+DeviceKind = Literal["cpu", "cuda"]
+
+ARITHMETIC = 2
+"""The revision of what traind computes. `trainer/corrections.py` says how earlier ones differ."""
+
+
 class Origin(BaseModel):
     """What produced a snapshot. A resume compares it with what it has now."""
 
@@ -77,6 +85,11 @@ class Origin(BaseModel):
     """What exactness depends on beyond the config, such as the rank and thread counts."""
     module_versions: dict[str, dict[str, int]] = {}
     """By component, the `_version` of each module for which it is not 1."""
+    arithmetic: int = 1
+
+    @property
+    def device(self) -> DeviceKind:
+        return "cpu" if self.platform["device"].startswith("CPU") else "cuda"
 
 
 class Manifest(BaseModel):
@@ -128,10 +141,15 @@ def read_piece(store: Store, piece: Piece, buffer: memoryview) -> None:
     _read(store, piece, (buffer[at : at + size] for at in range(0, max(1, len(buffer)), size)))
 
 
-def check_piece(store: Store, piece: Piece, scratch: memoryview) -> None:
-    """Verify a piece of any size, by reading it through `scratch`."""
+def check_piece(
+    store: Store, piece: Piece, scratch: memoryview, use: UsePart = lambda _at, _part: None
+) -> None:
+    """Verify a piece of any size, by reading it through `scratch`.
+
+    `use` gets each part, with its offset in the piece. Damage is known only after the last.
+    """
     starts = range(0, max(1, piece.bytes), len(scratch))
-    _read(store, piece, (scratch[: piece.bytes - at] for at in starts))
+    _read(store, piece, (scratch[: piece.bytes - at] for at in starts), use)
 
 
 def new_scratch(store: Store) -> memoryview:
@@ -140,12 +158,15 @@ def new_scratch(store: Store) -> memoryview:
     return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
 
 
-def _read(store: Store, piece: Piece, parts: Iterable[memoryview]) -> None:
+def _read(
+    store: Store, piece: Piece, parts: Iterable[memoryview], use: UsePart = lambda _at, _part: None
+) -> None:
     digest, at, count = new_checksum(), piece.start, 0
     try:
         for part in parts:
             count += store.get_into(piece.file, at, part)
             digest.update(part)
+            use(at - piece.start, part)
             at += len(part)
     except FileNotFoundError:
         raise DamageError(f"{store.location(piece.file)} is missing") from None

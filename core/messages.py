@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from traind.core.config.loading import Config
-from traind.core.manifest import Origin, Piece, Reason, Shard, StoredFile
+from traind.core.manifest import DeviceKind, Origin, Piece, Reason, Shard, StoredFile
 from traind.core.probes import ProbeSet
 from traind.core.progress import Progress
 from traind.core.steering import Place, Steering
@@ -39,6 +39,8 @@ class Plan:
     resume: FromCheckpoint | FromMemory | None
     paused: bool
     steering: Steering
+    device: DeviceKind | None
+    """What the run has trained on so far."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,7 @@ class Ready:
 
     progress: Progress
     notes: tuple[str, ...]
+    device: DeviceKind
 
 
 @dataclass(frozen=True)
@@ -164,6 +167,13 @@ class Beat:
 
     phase: Literal["step", "evaluation"]
     waiting: Literal["pause", "buffer"] | None = None
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """torch has begun or ended a compilation on this rank."""
+
+    has_begun: bool
 
 
 @dataclass(frozen=True)
@@ -227,7 +237,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Failed:
-    kind: Literal["usage", "damage", "storage", "crash", "peer"]
+    kind: Literal["usage", "damage", "storage", "device", "crash", "peer"]
     """`peer` is a failed collective, which is usually the echo of another rank's death."""
     message: str
     traceback: str | None = None

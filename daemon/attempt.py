@@ -9,7 +9,7 @@ from typing import Literal
 from traind.core import messages as m
 from traind.core import process
 from traind.core.errors import START_ANEW
-from traind.core.journal import Pause
+from traind.core.journal import Pause, UsesDevice
 from traind.core.manifest import Reason
 from traind.core.progress import Progress
 from traind.daemon.cluster.protocol import CollectStacks, EndRanks
@@ -34,7 +34,7 @@ class Left:
 
 @dataclass(frozen=True)
 class Broke:
-    kind: Literal["usage", "damage", "storage", "crash", "hang"]
+    kind: Literal["usage", "damage", "storage", "device", "crash", "hang"]
     message: str
     rank: int | None = None
     traceback: str | None = None
@@ -162,7 +162,11 @@ class Attempt:
                 leader.obeyed(order, place)
             case m.Started(pid):
                 run.workers[rank] = pid
-            case m.Ready(progress, notes):
+            case m.Compiling(has_begun):
+                self._watchdog.compiles(rank, has_begun)
+            case m.Ready(progress, notes, device):
+                if run.records.journal.device != device:
+                    run.records.record(UsesDevice(device=device))
                 self._on_ready(progress, notes)
             case m.Signalled(name, reached):
                 run.lose_soon(run.roster.host_of(reached), f"{name} reached a rank")
@@ -182,7 +186,7 @@ class Attempt:
                 )
             case m.Failed("crash", cause, trace):
                 self._end(Broke("crash", f"rank {rank} failed: {cause}", rank, trace))
-            case m.Failed("usage" | "damage" | "storage" as kind, cause):
+            case m.Failed("usage" | "damage" | "storage" | "device" as kind, cause):
                 self._end(Broke(kind, cause, rank))
             case m.RankExited(dead, code, stack) if self._end_at or self._ending is None:
                 cause = f"rank {dead} {process.describe_exit(code)}"

@@ -37,6 +37,12 @@ class Watchdog:
         self.phase = "start-up"
         self.silence = 0.0
         self._longest_silence = 0.0
+        self._compiling: set[int] = set()
+
+    def compiles(self, rank: int, has_begun: bool) -> None:
+        """Compiling belongs to a process's start, in whichever phase it happens."""
+        self.heard()
+        self._compiling = self._compiling | {rank} if has_begun else self._compiling - {rank}
 
     def heard(self, phase: str | None = None) -> None:
         if self.phase != "start-up":
@@ -49,6 +55,8 @@ class Watchdog:
     def is_hung(self, preempted: bool) -> bool:
         """A preempted run has no time to wait out the whole deadline."""
         deadline = self._deadlines[self.phase]
+        if self._compiling:
+            deadline = max(deadline, self._deadlines["start-up"])
         if preempted:
             deadline = min(deadline, max(_DRAIN_SILENCE_SECONDS, 2 * self._longest_silence))
         return self.silence > deadline

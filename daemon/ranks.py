@@ -8,6 +8,8 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 
+import psutil
+
 from traind.core import process
 from traind.core.files import memory_file
 from traind.core.messages import Launch, LauncherDied, RankExited, RankFiles, Started
@@ -17,6 +19,7 @@ from traind.daemon.output import Output
 
 _STACK_SECONDS = 2.0
 _DEATH_SECONDS = 30.0
+_DEATH_POLL_SECONDS = 0.002
 
 
 class Ranks:
@@ -84,13 +87,16 @@ class Ranks:
         return "\n\n".join(f"rank {rank}:\n{stack or silent}" for rank, stack in numbered)
 
     async def end(self) -> None:
-        """Kill them all. On return their last messages are in, and none can touch a buffer."""
+        """Kill them all. On return their last messages are in, and none holds a buffer or a GPU."""
         self._launcher.closed.remove_done_callback(self._on_launcher_gone)
         links = [self._launcher, *self._links]
         try:
             if self._group is not None:
                 process.kill_group(self._group)
-                await asyncio.wait([link.closed for link in links], timeout=_DEATH_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_DEATH_SECONDS):
+                        await asyncio.wait([link.closed for link in links])
+                        await _until_dead(self._group)
         finally:
             for link in links:
                 link.close()
@@ -98,3 +104,17 @@ class Ranks:
                 os.close(descriptor)
             for output in self._outputs:
                 output.close()
+
+
+async def _until_dead(group: int) -> None:
+    """A GPU's memory is freed only when the rank and all its loader workers have wholly ended.
+
+    That can be long after their sockets have closed, and new ranks would find the GPU full.
+    """
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):  # it is gone
+            if os.getpgid(pid) == group:
+                member = psutil.Process(pid)
+                # A process shows as a zombie once its first thread has ended.
+                while member.status() != psutil.STATUS_ZOMBIE or member.num_threads() > 1:
+                    await asyncio.sleep(_DEATH_POLL_SECONDS)

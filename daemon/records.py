@@ -13,6 +13,7 @@ from traind.core.catalog import Catalog, commit_order
 from traind.core.config.loading import Config
 from traind.core.errors import StoreError, TraindError, UsageError
 from traind.core.journal import Decision, End, Journal, OvertakenError, Start, Takeover
+from traind.core.manifest import DeviceKind
 from traind.core.probes import ProbeSet, probe_key, stored_probes
 from traind.core.rundir import RunDirectory, StoreLink
 from traind.core.store import Store, open_store
@@ -62,6 +63,12 @@ class Records:
     @property
     def last_generation(self) -> int:
         return self.journal.entries[-1].generation if self.journal.entries else 0
+
+    @property
+    def device(self) -> DeviceKind | None:
+        """What the run has trained on. A journal of format version 1 does not say."""
+        newest = self.catalog.newest
+        return self.journal.device or (newest.origin.device if newest else None)
 
     @property
     def goodput(self) -> dict[str, float]:

@@ -141,6 +141,7 @@ class Supervisor:
             resume=resume,
             paused=records.journal.pause is not None,
             steering=records.journal.steering,
+            device=records.device,
         )
 
     async def _recover(self, broke: Broke, plan: Plan, was_ready: bool) -> None:
@@ -150,6 +151,11 @@ class Supervisor:
         if lost := run.roster.lost:  # no fault of the ranks', so it uses up no restart
             run.note_failure("node", f"node {lost.name} was lost: {lost.lost}")
             run.restarts += 1
+            return
+        if broke.kind == "device":  # the node leaves as if preempted, so a scheduler tries another
+            member = run.roster.host_of(broke.rank or 0)
+            run.note_failure("node", f"node {member.name}: {broke.message}", broke.rank)
+            run.lose_soon(member, "no GPU")
             return
         if broke.kind == "damage" and isinstance(plan.resume, FromCheckpoint):
             await set_aside(run, plan.resume.id, broke.message)

@@ -17,6 +17,22 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="for the gpu tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Time on a GPU is short, so the most important come first."""
+    if config.option.markexpr == "gpu":
+        items.sort(key=lambda item: item.get_closest_marker("gpu").args)
+
+
+@pytest.fixture
+def device(request):
+    return request.config.option.device
+
+
 @pytest.fixture
 def make_project(tmp_path):
     projects = []

@@ -18,13 +18,14 @@ def train_by_hand(
     clip_norm=None,
     leave_out=(),
     before_step=lambda step, optimizer: None,
+    device="cpu",
 ):
     """`leave_out` has the numbers of batches to pass over, counted from 0 across epochs."""
     torch.set_num_threads(1)
     loader = DataLoader(toy.Points(size), batch_size, generator=torch.Generator())
     val = toy.Points(10, "val")
     torch.manual_seed(0)
-    net = model()
+    net = model().to(device)
     optimizer = optimizer(net.parameters())
     scheduler = scheduler and scheduler(optimizer)
     history = {"train/loss": [], "val/loss": [], "lr/default": []}
@@ -33,11 +34,12 @@ def train_by_hand(
         for x, y in loader:
             number += 1
             if len(history["train/loss"]) == steps:
-                return net.state_dict(), history
+                return net.cpu().state_dict(), history
             if number in leave_out:
                 continue
             before_step(len(history["train/loss"]), optimizer)
             optimizer.zero_grad()
+            x, y = x.to(device), y.to(device)
             total = 0.0
             for part in zip(x.split(micro_batch_size), y.split(micro_batch_size), strict=True):
                 loss = net.loss(*part)["loss"]
@@ -51,10 +53,11 @@ def train_by_hand(
             if scheduler and interval == "step":
                 scheduler.step()
         with torch.no_grad():
-            history["val/loss"].append(net.eval().loss(val.x, val.y)["loss"].item())
+            loss = net.eval().loss(val.x.to(device), val.y.to(device))["loss"]
+            history["val/loss"].append(loss.item())
         net.train()
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             scheduler.step(history["val/loss"][-1])
         elif scheduler and interval == "epoch":
             scheduler.step()
-    return net.state_dict(), history
+    return net.cpu().state_dict(), history

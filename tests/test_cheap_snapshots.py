@@ -28,19 +28,15 @@ def checksums(project):
     }
 
 
-@pytest.mark.parametrize(
-    ("overlap", "changes"),
-    [
-        ("optimizer", {"hooks": [{"_target_": "extras.Meddler", "from_step": 3}]}),
-        ("weights", {"model.restless": False, "cluster.ranks_per_node": 2}),
-    ],
-)
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_every_overlapped_snapshot_equals_one_taken_at_rest(make_project, overlap, changes, device):
-    if device == "cuda" and torch.cuda.device_count() < changes.get("cluster.ranks_per_node", 1):
-        pytest.skip("needs a GPU")
-    changes = {**RESTLESS, **EVERY_STEP, **changes, "train.device": device}
-    changes["train.deterministic"] = True
+@pytest.mark.gpu(1)
+@pytest.mark.parametrize("overlap", ["optimizer", "weights"])
+def test_every_overlapped_snapshot_equals_one_taken_at_rest(make_project, overlap, device):
+    changes = {**RESTLESS, **EVERY_STEP, "train.device": device, "train.deterministic": True}
+    changes["hooks"] = [{"_target_": "devices.LateCopies"}]
+    if overlap == "optimizer":
+        changes["hooks"].append({"_target_": "extras.Meddler", "from_step": 3})
+    else:
+        changes |= {"model.restless": False, "cluster.ranks_per_node": 2 if device == "cpu" else 1}
     at_rest, overlapped = (
         make_project({**changes, "checkpoint.overlap": o}) for o in ("none", overlap)
     )
@@ -49,17 +45,6 @@ def test_every_overlapped_snapshot_equals_one_taken_at_rest(make_project, overla
         project.run()
     assert list(manifests(overlapped)) == [1, 2, 3, 4, 5, 6]
     assert checksums(overlapped) == checksums(at_rest)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_host_waits_for_the_gpu_once_a_step(make_project):
-    changes = {"train.device": "cuda", "train.clip_norm": 1, "model.norm": True, "data.val": None}
-    changes |= {"optimizer._target_": "torch.optim.AdamW", "data.micro_batch_size": 2}
-    project = make_project(
-        {**RESTLESS, **EVERY_STEP, **changes, "hooks": [{"_target_": "extras.Syncs"}]}
-    )
-    project.run()
-    assert project.histories()["syncs"]["values"][2:] == [1] * 4
 
 
 def test_frozen_weights_are_kept_twice_and_not_written_again(make_project, uninterrupted):

@@ -89,13 +89,3 @@ def test_lightning_under_fsdp_counts_no_batch_that_only_keeps_a_rank_company(mak
     project = make_project(changes)
     project.run()
     assert project.histories()["val/seen"]["values"] == [8, 8, 8]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_extra_state_comes_back_on_the_gpu(make_project, uninterrupted):
-    changes = {"model._target_": "idioms.Queue", "train.device": "cuda"}
-    project = make_project(changes)
-    project.plant("update-3", "SIGTERM")
-    project.run(expect=75)
-    project.run()
-    assert_same_run(project, uninterrupted(changes))

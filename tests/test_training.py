@@ -181,23 +181,3 @@ def test_ranks_run_in_the_config_folder_with_a_fixed_hash_seed(make_project):
     output = project.run() + project.run("train.max_steps=2")
     (line,) = {line for line in output.splitlines() if line.startswith("hash")}
     assert line.endswith(f"in {project.folder}")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_cuda_resumes_exactly(make_project, uninterrupted, ranks, precision):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip("needs a GPU for each rank")
-    changes = RANDOM | {
-        "train.device": "cuda",
-        "train.deterministic": True,
-        "train.precision": precision,
-        "cluster.ranks_per_node": ranks,
-        "data.num_workers": 1,
-    }
-    project = make_project(changes)
-    project.plant("update-5", "SIGTERM")
-    project.run(expect=75)
-    assert "resumed at step 5 " in project.run()
-    assert_same_run(project, uninterrupted(changes))

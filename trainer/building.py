@@ -31,7 +31,7 @@ from traind.trainer.parallel import Passes, ReplicatedPasses
 from traind.trainer.seeding import seed_plainly
 from traind.trainer.snapshot.copier import Copier
 from traind.trainer.task import Task
-from traind.trainer.tracebacks import summary
+from traind.trainer.tracebacks import is_device_fault, summary
 
 _COMPILED_VARIANTS = 64
 
@@ -68,7 +68,7 @@ def build_job(
     copier = Copier(device)
     optimizers = LentOptimizers(optimizations, copier.fence)
     steps = choose_steps(settings, builder, model, lightning, lambda: _given_to_model(optimizers))
-    task = Task(model, steps, config, device)
+    task = Task(model, steps, config, device, settings.cluster.shards_weights(group.size))
     if lightning is None:  # Lightning leaves each module in the mode that it was built in
         task.train()
     if is_fsdp:
@@ -165,6 +165,8 @@ def _build_ema(config: Config, model: nn.Module) -> Ema | None:
     try:
         return Ema(model, config.settings.ema) if config.settings.ema else None
     except (RuntimeError, TypeError) as error:
+        if is_device_fault(error):
+            raise
         raise config.source.error(
             ("ema",), f"the model cannot be copied: {summary(error)}"
         ) from None

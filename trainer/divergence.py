@@ -5,8 +5,8 @@ import dataclasses
 from traind.core.messages import Diverged
 from traind.trainer.control import Control, Exit
 from traind.trainer.data.stream import StreamFeed
+from traind.trainer.gradient import BadBatch
 from traind.trainer.job import Job
-from traind.trainer.step import BadBatch
 
 
 def respond_to_bad_batch(job: Job, control: Control, bad: BadBatch, size: int) -> None:

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from traind.core.errors import DeviceError
 from traind.core.messages import Launch
+from traind.trainer.platform import INSIST_ON_THE_CPU
 
 T = TypeVar("T")
 
@@ -88,6 +90,19 @@ def join_group(launch: Launch, listener: int | None, device: torch.device) -> Gr
     """Set up torch's default group from the agent's variables, and a second one for control."""
     rank, size, timeout = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _timeout(launch)
     store = meet(launch, launch.meeting.ranks_port, listener if rank == 0 else None)
+    if launch.meeting.nodes > 1:
+        _refuse_mixed_devices(store, rank, size, device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    if device.type == "cuda" and size > 1:
+        # NCCL connects at its first collective, which can take longer than a step may.
+        dist.all_reduce(torch.zeros(1, device=device))
+        torch.cuda.synchronize(device)
     return Group(dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None)
+
+
+def _refuse_mixed_devices(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+    """At a run's first start, `train.device: auto` lets each node choose for itself."""
+    store.set(f"device/{rank}", device.type)
+    if device.type == "cpu" and b"cuda" in store.multi_get([f"device/{r}" for r in range(size)]):
+        raise DeviceError(f"other nodes train on GPUs, and this has none. {INSIST_ON_THE_CPU}")

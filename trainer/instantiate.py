@@ -15,7 +15,7 @@ from traind.core.config.references import RUN_VALUES, leaves
 from traind.core.errors import UsageError, suggestion
 from traind.core.extras import install_hint
 from traind.trainer.seeding import seed_plainly
-from traind.trainer.tracebacks import summary, user_traceback
+from traind.trainer.tracebacks import is_device_fault, summary, user_traceback
 
 _SPECIAL_KEYS = ("_target_", "_args_", "_partial_")
 _NUMERIC_TYPES = {"int", "float", "bool"}
@@ -167,7 +167,9 @@ class Builder:
                 )
                 raise self.error((*path, key), f"{name} needs {wanted}, not {shown!r}{hint}")
 
-    def _failure(self, path: KeyPath, what: str, error: BaseException) -> UsageError:
+    def _failure(self, path: KeyPath, what: str, error: BaseException) -> BaseException:
+        if is_device_fault(error):
+            return error
         trace = user_traceback(error)
         hint = install_hint(error.name) if isinstance(error, ModuleNotFoundError) else ""
         if isinstance(error, SystemExit):

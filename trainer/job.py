@@ -8,7 +8,7 @@ import torch
 
 from traind.core.config.loading import Config
 from traind.core.config.schema import Settings
-from traind.core.manifest import STREAM_READERS, Origin
+from traind.core.manifest import ARITHMETIC, STREAM_READERS, Origin
 from traind.core.progress import Progress
 from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.data.feeds import Data
@@ -93,6 +93,7 @@ class Job:
             facts=facts,
             platform=platform,
             module_versions=self.registry.module_versions(),
+            arithmetic=ARITHMETIC,
         )
 
     @property

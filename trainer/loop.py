@@ -10,8 +10,9 @@ from traind.core.progress import is_multiple
 from traind.trainer.control import Control
 from traind.trainer.divergence import fail_untrained, pass_over_batch, respond_to_bad_batch
 from traind.trainer.evaluation import evaluate
+from traind.trainer.gradient import BadBatch
 from traind.trainer.job import Job
-from traind.trainer.step import BadBatch, advance_schedulers, train_step
+from traind.trainer.step import advance_schedulers, train_step
 
 
 def train(job: Job, control: Control) -> None:

@@ -1,7 +1,7 @@
 """Weighted means of what the step function returns."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import torch
 
@@ -11,8 +11,32 @@ Sums = dict[str, tuple[float, float]]
 Number = float | torch.Tensor
 
 
+class Fetch:
+    """Numbers on their way to the host. All that are on a GPU come in one transfer."""
+
+    def __init__(self, numbers: Sequence[Number]) -> None:
+        self._numbers = numbers
+        self._arrival: torch.cuda.Event | None = None
+        far = [n.reshape(()).double() for n in numbers if _is_far(n)]
+        self._fetched = torch.stack(far).to("cpu", non_blocking=True) if far else None
+        if far:
+            self._arrival = torch.cuda.Event()
+            self._arrival.record()
+
+    def result(self) -> list[float]:
+        """It waits for the transfer, and not for what the GPU has been given since."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        fetched = iter([] if self._fetched is None else self._fetched.tolist())
+        return [next(fetched) if _is_far(n) else float(n) for n in self._numbers]
+
+
+def _is_far(number: Number) -> TypeGuard[torch.Tensor]:
+    return isinstance(number, torch.Tensor) and not number.is_cpu
+
+
 class Tally:
-    """Collects values, and leaves those on a GPU there until `sums` needs them."""
+    """Collects values, and leaves those on a GPU there until their sums are needed."""
 
     def __init__(self) -> None:
         self._entries: list[tuple[str, Number, Number]] = []
@@ -20,22 +44,18 @@ class Tally:
     def add(self, values: Mapping[str, Number], weight: Number) -> None:
         self._entries += [(name, value, weight) for name, value in values.items()]
 
-    def sums(self) -> Sums:
-        return self.sums_with()[0]
+    def values(self, name: str) -> list[Number]:
+        return [value for own, value, _ in self._entries if own == name]
 
-    def sums_with(self, *others: Number) -> tuple[Sums, list[float]]:
-        """Also `others` as floats. All that is on a GPU comes back in one transfer."""
-        numbers = [*others, *(number for _, *pair in self._entries for number in pair)]
-        far = [n for n in numbers if isinstance(n, torch.Tensor) and not n.is_cpu]
-        fetched = iter(torch.stack([n.reshape(()).double() for n in far]).tolist() if far else [])
-        floats = [
-            next(fetched) if isinstance(n, torch.Tensor) and not n.is_cpu else float(n)
-            for n in numbers
-        ]
-        first = len(others)
-        entries = zip(self._entries, floats[first::2], floats[first + 1 :: 2], strict=True)
-        parts = ({name: (v * weight, weight)} for (name, *_), v, weight in entries if weight)
-        return merge(parts), floats[:first]
+    @property
+    def numbers(self) -> list[Number]:
+        return [number for _, *pair in self._entries for number in pair]
+
+    def sums(self, fetched: Sequence[float] | None = None) -> Sums:
+        """`fetched` are the `numbers`, if they have come to the host together with others."""
+        floats = Fetch(self.numbers).result() if fetched is None else fetched
+        entries = zip(self._entries, floats[::2], floats[1::2], strict=True)
+        return merge({name: (v * weight, weight)} for (name, *_), v, weight in entries if weight)
 
 
 def merge(parts: Iterable[Sums]) -> Sums:

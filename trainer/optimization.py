@@ -1,5 +1,6 @@
 """An optimizer with its scheduler: the update, and their state by parameter name."""
 
+import contextlib
 import inspect
 import math
 import warnings
@@ -15,6 +16,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from traind.core.errors import UsageError
 from traind.trainer.features.warmup import Warmup
 from traind.trainer.fsdp.tensors import local
+
+HOST_SCALARS = ("step", "mu_product")
+"""The state that torch's optimizers keep on the host, unless they are fused or capturable."""
 
 _CLIP_EPSILON = 1e-6  # as in torch
 # The keys of a parameter group that torch's schedulers write.
@@ -96,6 +100,27 @@ class Optimization:
     def _gradients(self) -> list[torch.Tensor]:
         return [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
 
+    @property
+    def can_skip_on_device(self) -> bool:
+        """Whether a flag on the device can call off an update, so that it leaves no trace.
+
+        torch's fused optimizers take one, for its gradient scaler. It holds back their kernels,
+        but not a subclass's code, a hook, or the making of a weight's first state.
+        """
+        optimizer = self.optimizer
+        return (
+            all(group.get("fused") for group in optimizer.param_groups)
+            and inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
+            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+            and all(optimizer.state.get(w) for w in self.parameters if w.grad is not None)
+        )
+
+    @contextlib.contextmanager
+    def skipping_if(self, flag: torch.Tensor) -> Iterator[None]:
+        vars(self.optimizer)["found_inf"] = flag
+        yield
+        del vars(self.optimizer)["found_inf"]
+
     def update(self, step: int, scale: float, closure: Callable[[], float]) -> None:
         """A warm-up and a scale hold only during the update. Many schedulers build on the rate that
         they find, and would compound a change that stayed."""
@@ -140,10 +165,12 @@ class Optimization:
                 ],
             }
         )
-        for name, parameter in parameters.items():
-            for key, saved in state["state"].get(name, {}).items():
-                live = self.optimizer.state[parameter]
-                live[key] = _as_saved(live.get(key, saved), saved, parameter)
+        for group in self.optimizer.param_groups:
+            all_on_device = bool(group.get("fused") or group.get("capturable"))
+            for parameter in group["params"]:
+                for key, saved in state["state"].get(self._names[parameter], {}).items():
+                    live = self.optimizer.state[parameter]
+                    live[key] = _as_saved(live.get(key, saved), saved, parameter, all_on_device)
 
     def replay_schedule(self, step: int, epoch: int, steps_per_epoch: int | None) -> None:
         """Bring a new scheduler to where it would be by now."""
@@ -184,13 +211,16 @@ class LentOptimizers(Mapping[str, torch.optim.Optimizer]):
         return len(self._optimizations)
 
 
-def _as_saved(loaded: Any, saved: Any, parameter: nn.Parameter) -> Any:
-    """Undo what torch's `load_state_dict` does: it casts state to the parameter's type, and turns
-    text into generators. Also give state the parameter's memory layout, as when it was made."""
+def _as_saved(loaded: Any, saved: Any, parameter: nn.Parameter, all_on_device: bool) -> Any:
+    """Undo what torch's `load_state_dict` does: it casts state to the parameter's type and device,
+    and turns text into generators. Also give state the parameter's memory layout, as when it was
+    made."""
     if isinstance(saved, str):
         return saved
     if not isinstance(saved, torch.Tensor) or not isinstance(loaded, torch.Tensor):
         return loaded
+    if saved.is_cpu and not (parameter.is_cpu or all_on_device):
+        return saved
     if saved.shape == parameter.shape and not saved.is_sparse and not parameter.is_contiguous():
         return torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
     return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)

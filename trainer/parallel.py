@@ -33,7 +33,7 @@ class Passes:
         `turn` counts the optimizers that have used this batch before.
         """
         tally = Tally()
-        for part in batch.parts:
+        for part in self._accumulating(batch.parts):
             scale(self._loss(step, turn, batch, part, tally)).backward()
         return tally
 
@@ -44,6 +44,17 @@ class Passes:
     def with_weights(self, model: nn.Module, compute: Callable[[], T]) -> T:
         """Call `compute`, which may use the weights of `model`."""
         return compute()
+
+    def _accumulating(self, parts: Iterable[T]) -> Iterator[T]:
+        """A CUDA graph leaves a gradient in memory that its next replay overwrites. So before each
+        further micro-batch, a new gradient moves to memory of its own."""
+        moved: set[nn.Parameter] = set()
+        for index, part in enumerate(parts):
+            for weight in self._task.parameters() if index and self._task.uses_cuda_graphs else ():
+                if weight.grad is not None and weight not in moved:
+                    weight.grad = weight.grad.clone()
+                    moved.add(weight)
+            yield part
 
     def _loss(
         self, step: Step, turn: int, batch: Batch, part: MicroBatch, tally: Tally
@@ -78,7 +89,7 @@ class ReplicatedPasses(Passes):
 
     def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
         ddp, tally = self._wrapped(), Tally()
-        for index, part in enumerate(batch.parts, start=1):
+        for index, part in enumerate(self._accumulating(batch.parts), start=1):
             with contextlib.nullcontext() if index == batch.count else ddp.no_sync():
                 scale(ddp(functools.partial(self._loss, step, turn, batch, part, tally))).backward()
         if batch.count == 0:

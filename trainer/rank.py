@@ -7,23 +7,21 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from typing import NoReturn
 
-import torch.distributed as dist
+import torch._dynamo
 
 from traind.core import process
 from traind.core.channel import Channel
-from traind.core.errors import DamageError, StoreError, TraindError, UsageError
-from traind.core.messages import Done, Failed, Launch, RankFiles, Ready, Started
+from traind.core.messages import Compiling, Done, Failed, Launch, RankFiles, Ready, Started
 from traind.trainer.control import Control, Exit
+from traind.trainer.failures import describe_failure
 from traind.trainer.group import join_group
 from traind.trainer.loop import train
 from traind.trainer.platform import set_up_process
 from traind.trainer.resume import start_job
 from traind.trainer.snapshot.restore import open_saved
 from traind.trainer.snapshot.staging import Stager
-from traind.trainer.tracebacks import summary, user_traceback
 
 
 def run_rank(
@@ -48,7 +46,7 @@ def run_rank(
         report: Done | Failed = Done()
     except BaseException as error:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a data loader's handler raises anywhere
-        report = _describe(error)
+        report = describe_failure(error, launch.config)
     sys.stdout.flush()
     channel.send(report)
     # The daemon ends all ranks together. One that left early would break the others' collectives,
@@ -66,14 +64,15 @@ def _train(
     signals: list[signal.Signals],
 ) -> None:
     config, plan = launch.config, launch.plan
-    device = set_up_process(config, int(os.environ["LOCAL_RANK"]))
+    device = set_up_process(config, int(os.environ["LOCAL_RANK"]), plan.device)
+    _report_compiling(channel)
     group = join_group(launch, listener, device)
     saved = open_saved(launch, node_files, group)
     job, notes = start_job(config, group, device, saved, plan.accept_changes)
     del saved  # and with it the process that read an object store
     control = Control(channel, job, Stager(job, files.buffers), signals, plan)
     group.exchange(None)
-    control.report(Ready(job.progress, notes))
+    control.report(Ready(job.progress, notes, job.origin.device))
     try:
         train(job, control)
     except Exit:
@@ -84,23 +83,21 @@ def _train(
         job.copier.finish()  # also after an error: the last snapshot is from before it
 
 
+def _report_compiling(channel: Channel) -> None:
+    """Whoever calls `torch.compile`, its work may take as long as a start-up."""
+    rank = os.getpid()
+
+    def report(has_begun: bool) -> None:
+        if os.getpid() == rank:  # and not a loader worker
+            channel.send(Compiling(has_begun))
+
+    torch._dynamo.on_compile_start(lambda _: report(True))
+    torch._dynamo.on_compile_end(lambda _: report(False))
+
+
 def _leave_rank(channel: Channel) -> None:
     """A process that the user's code forks is no rank: it has to die when its pool says so."""
     channel.close()
     for number in process.PREEMPTION_SIGNALS:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-
-
-def _describe(error: BaseException) -> Failed:
-    if isinstance(error, UsageError):
-        return Failed("usage", str(error))
-    if isinstance(error, DamageError):
-        return Failed("damage", str(error))
-    if isinstance(error, StoreError):
-        return Failed("storage", str(error))
-    if isinstance(error, TraindError):
-        return Failed("crash", str(error))
-    lost_peer = isinstance(error, dist.DistError) or "/gloo/" in str(error)
-    trace = user_traceback(error) or "".join(traceback.format_exception(error))
-    return Failed("peer" if lost_peer else "crash", summary(error), trace)

@@ -14,14 +14,17 @@ from traind.core.progress import Progress
 from traind.trainer.accepted_changes import adapt_state
 from traind.trainer.buffer_guard import all_finite
 from traind.trainer.building import build_job
+from traind.trainer.corrections import correction_notes
 from traind.trainer.data.feeds import build_data
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.fsdp.tensors import local
 from traind.trainer.group import Group
 from traind.trainer.job import Job
+from traind.trainer.platform import unused_gpu_notes
 from traind.trainer.pretrained.init import Init
 from traind.trainer.snapshot.memory import Reserve
 from traind.trainer.snapshot.restore import Saved
+from traind.trainer.tracebacks import is_device_fault
 
 _BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
 
@@ -49,6 +52,7 @@ def start_job(
     job.hooks.take_logged()
     job.note({})
     job.registry.capture(group.rank, group.size)  # what cannot be saved even now fails at once
+    notes += unused_gpu_notes(config.settings, device)
     return job, (*notes, *_stream_notes(job), *_loose_layers(job.task.model))
 
 
@@ -61,7 +65,7 @@ def _resume(
     notes: list[str],
 ) -> Job:
     is_sharded = config.settings.cluster.shards_weights(group.size)
-    reserve = Reserve(saved.optimizer_sizes(group, is_sharded))
+    reserve = Reserve(saved.optimizer_sizes(group, is_sharded) if device.type == "cpu" else [])
     data, progress = build_data(config, group, device), copy.deepcopy(saved.progress)
     changes = config_changes(saved.origin.config, config.recorded())
     resized = saved.origin.facts["len(data.train)"] != data.train.samples
@@ -88,6 +92,7 @@ def _resume(
         f"{change}, so this run may differ in rounding from one that was never interrupted"
         for change in fact_changes(saved.origin.platform, job.origin.platform)
     ]
+    notes += correction_notes(job, saved.origin)
     return job
 
 
@@ -98,7 +103,7 @@ def load_state(job: Job, state: dict[str, Any], origin: Origin, anew: set[str]) 
                 raise UsageError("only one of the two has state of this kind")
             job.registry.load(name, state[name], origin.module_versions.get(name))
         except (UsageError, RuntimeError, ValueError, KeyError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_device_fault(error):
                 raise
             cause = (
                 f"it does not fit the checkpoint at step {job.progress.step}: {error}\n"

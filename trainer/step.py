@@ -2,27 +2,19 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Literal
 
-import torch
-
 from traind.core.errors import suggestion
-from traind.trainer.conventions import ONLY_THE_LOSS
 from traind.trainer.data.loading import Batch
+from traind.trainer.gradient import BadBatch, GoodBatch, Gradient
 from traind.trainer.job import Job
-from traind.trainer.metrics import Sums, means, merge
+from traind.trainer.metrics import Sums, means
 from traind.trainer.optimization import Optimization
 from traind.trainer.seeding import seed_at
 
-
-@dataclass(frozen=True)
-class BadBatch:
-    """It made no update, and the buffers are as they were."""
-
-    cause: str
-    overflow: bool = False
-    """Only the fp16 loss scale was too high."""
+_RUN_AHEAD_OF_THE_HOST = ("cuda",)
+"""The kinds of device that idle whenever the host has not queued their next work."""
 
 
 def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | BadBatch:
@@ -42,7 +34,7 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
             if job.scaler.is_enabled():
                 job.scaler.update(None if result.overflow else job.scaler.get_scale())
             return result
-        own, norm = result
+        own, norm = result.sums, result.norm
         suffix, loss = "" if is_single else f"/{name}", own[job.task.steps.train[name].loss]
         total = (sums["loss"][0] / sums["loss"][1] if sums else 0.0) * loss[1] + loss[0], loss[1]
         sums |= {**own, f"loss{suffix}": loss, "loss": total}
@@ -63,61 +55,46 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
     return metrics
 
 
-def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> tuple[Sums, float] | BadBatch:
-    first = _gradients(job, name, batch)
-    if isinstance(first, BadBatch):
-        return first
-    computed = [first]
+def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> GoodBatch | BadBatch:
+    optimization, computed = job.optimizations[name], list[GoodBatch]()
 
     def closure() -> float:
         """For optimizers such as LBFGS, which look at the loss at several points."""
-        result = computed.pop() if computed else _gradients(job, name, batch)
+        result = computed.pop() if computed else Gradient(job, name, batch).judge()
         if isinstance(result, BadBatch):
             return math.inf
-        total, weight = result[0][job.task.steps.train[name].loss]
+        total, weight = result.sums[job.task.steps.train[name].loss]
         return total / weight
 
-    job.copier.fence()
-    seed_at(job.settings.seed, f"update {name}", job.progress.step)
-    job.optimizations[name].update(job.progress.step, lr_scale, closure)
-    return first
+    def update() -> None:
+        job.copier.fence()
+        seed_at(job.settings.seed, f"update {name}", job.progress.step)
+        optimization.update(job.progress.step, lr_scale, closure)
+
+    # A GPU gets its update before the ranks' hosts compare notes. A sharded gradient cannot be
+    # clipped until they have.
+    hurries = job.device.type in _RUN_AHEAD_OF_THE_HOST and not optimization.needs_closure
+    hurries &= not job.settings.cluster.shards_weights(job.group.size)
+    gradient = Gradient(job, name, batch, wants_alarm=hurries)
+    is_updated = _update_unless_alarmed(gradient, optimization, update)
+    verdict = gradient.judge()
+    if isinstance(verdict, GoodBatch) and not is_updated:
+        computed.append(verdict)
+        update()
+    return verdict
 
 
-def _gradients(job: Job, name: str, batch: Batch) -> tuple[Sums, float] | BadBatch:
-    """Compute and clip the gradients. Returns the metrics of all ranks, and the gradients' norm."""
-    step, optimization = job.task.steps.train[name], job.optimizations[name]
-    job.task.clear_gradients()
-    turn = list(job.optimizations).index(name)
-    try:
-        tally = job.passes.backpropagate(step, turn, batch, job.scaler.scale)
-    except RuntimeError as error:
-        if "backward through the graph a second time" not in str(error):
-            raise
-        cause = f"the loss depends on a graph that a backward pass has used. {ONLY_THE_LOSS}."
-        cause += " If your code keeps a tensor from one step for the next, detach it"
-        raise job.config.source.error(step.key, cause) from None
-    if job.progress.step == 0 and all(weight.grad is None for weight in job.task.parameters()):
-        print("warning: no weight got a gradient. Is the loss computed from the model's output?")
-    job.scaler.unscale_(optimization.optimizer)
-    max_norm = job.settings.train.clip_norm
-    norm, is_part = optimization.gradient_norm(job.group.rank, clips=max_norm is not None)
-    # On a GPU, this is the one place in a step where the host waits for it.
-    own, (own_norm, buffers_norm) = tally.sums_with(norm, job.buffers.norm())
-    poisoned = None if math.isfinite(buffers_norm) else job.buffers.poisoned()
-    reports = job.group.exchange((own, poisoned, own_norm))
-    sums = merge(report[0] for report in reports)
-    loss = sums.get(step.loss, (math.nan,))[0]
-    if not math.isfinite(loss):
-        return BadBatch(f"the loss is {loss}")
-    if poisoned := next((report[1] for report in reports if report[1]), None):
-        return BadBatch(f"the buffer {poisoned} is no longer finite")
-
-    total = math.hypot(*(report[2] for report in reports)) if is_part else own_norm
-    if not math.isfinite(total):
-        return BadBatch(f"the gradient's norm is {total}", overflow=job.scaler.get_scale() > 1)
-    if max_norm is not None:
-        optimization.clip(max_norm, torch.as_tensor(total if is_part else norm))
-    return sums, total
+def _update_unless_alarmed(
+    gradient: Gradient, optimization: Optimization, update: Callable[[], None]
+) -> bool:
+    if gradient.alarm is None:
+        return False
+    if optimization.can_skip_on_device:
+        with optimization.skipping_if(gradient.alarm):
+            update()
+    elif gradient.is_surely_good():
+        update()
+    return gradient.is_surely_good()
 
 
 def advance_schedulers(job: Job, interval: Literal["step", "epoch"], new: dict[str, float]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from traind.core.config.loading import Config
 from traind.trainer.conventions import Step, StepMistake, Steps, describe, outline
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.metrics import Number
+from traind.trainer.platform import stop_cudnn_benchmarks
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,7 +30,7 @@ class Task(nn.Module):
     """DDP wraps this module, so the step function gets the user's own model, methods and all."""
 
     def __init__(
-        self, model: nn.Module, steps: Steps, config: Config, device: torch.device
+        self, model: nn.Module, steps: Steps, config: Config, device: torch.device, is_sharded: bool
     ) -> None:
         super().__init__()
         self.model = model
@@ -38,14 +39,21 @@ class Task(nn.Module):
                 self.add_module(name.replace(".", "_"), built)
         self.steps = steps
         self._weights: list[nn.Parameter] = []
-        self._source, self._device = config.source, device
-        self._autocast_type = _AUTOCAST_TYPES.get(config.settings.train.precision)
+        self._source = config.source
+        self.uses_cuda_graphs = _asks_for_cuda_graphs(config.settings.train.compile)
+        self._is_deterministic = bool(config.settings.train.deterministic)
+        self._autocast: Callable[[], contextlib.AbstractContextManager[object]]
+        self._autocast = contextlib.nullcontext
+        if kind := _AUTOCAST_TYPES.get(config.settings.train.precision):
+            # Its cache would hold a whole copy of every sharded weight until the step returns.
+            self._autocast = lambda: torch.autocast(device.type, kind, cache_enabled=not is_sharded)
 
     def forward(self, step: Step, batch: MicroBatch, model: nn.Module | None = None) -> Output:
         """`model` stands in for the live one, as the averaged weights do in an evaluation."""
-        kind = self._autocast_type
+        if self._is_deterministic:
+            stop_cudnn_benchmarks()
         try:
-            with torch.autocast(self._device.type, kind) if kind else contextlib.nullcontext():
+            with self._autocast():
                 returned = step.call(self.model if model is None else model, batch)
             return self._read(returned, step.loss, batch.size)
         except StepMistake as mistake:
@@ -93,6 +101,16 @@ class Task(nn.Module):
         found = {str(name): _number(value, name == loss_key) for name, value in candidates.items()}
         logged = {name: number for name, number in found.items() if number is not None}
         return Output(values, logged, weight=logged.pop("num_samples", samples))
+
+
+def _asks_for_cuda_graphs(compiling: bool | dict[str, Any]) -> bool:
+    arguments = compiling if isinstance(compiling, dict) else {}
+    options = arguments.get("options")
+    return (
+        arguments.get("mode") in ("reduce-overhead", "max-autotune")
+        or arguments.get("backend") == "cudagraphs"
+        or (isinstance(options, dict) and bool(options.get("triton.cudagraphs")))
+    )
 
 
 def _number(value: Any, is_loss: bool) -> Number | None:

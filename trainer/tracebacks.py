@@ -1,5 +1,6 @@
 """Errors from the user's code, shown without traind's own frames."""
 
+import re
 import sysconfig
 import traceback
 from pathlib import Path
@@ -13,6 +14,15 @@ _IMPORTLIB = str(Path(sysconfig.get_path("stdlib"), "importlib"))
 
 def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().removesuffix(":")
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether the GPU failed or was full, which no config is to blame for and a restart may mend.
+
+    The text counts too, since `load_state_dict` folds what it meets into an error of its own.
+    """
+    is_typed = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
+    return is_typed or bool(re.search("CUDA (driver )?error|CUDA out of memory", str(error)))
 
 
 def user_traceback(error: BaseException) -> str | None:

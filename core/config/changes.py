@@ -53,6 +53,8 @@ def config_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[
         flat = {dotted(path): leaf for path, leaf in leaves(config)}
         if "ema" in config:  # whatever keys it has
             flat["ema"] = {}
+        if flat.get("train.deterministic") == "warn":  # it picks the same kernels
+            flat["train.deterministic"] = True
         if "optimizers" in config:  # they take turns in this order
             flat["optimizers"] = list(config["optimizers"])
         return {key: leaf for key, leaf in flat.items() if not _is_under(key, FREE_KEYS)}

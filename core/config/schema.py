@@ -93,11 +93,11 @@ class TrainConfig(Section):
     compile: bool | dict[str, Any] = False
     """Use torch.compile: true, or its arguments."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """With cuda, one GPU a rank."""
+    """With cuda, one GPU a rank. `auto` chooses at the run's first start, and keeps to that."""
     threads: PositiveCount | None = None
     """torch's threads in each rank. By default OMP_NUM_THREADS, or the cores over the ranks."""
-    deterministic: bool = False
-    """Use only deterministic kernels."""
+    deterministic: bool | Literal["warn"] = False
+    """Use only deterministic kernels. With `warn`, an operation that has none runs all the same."""
 
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:
@@ -152,7 +152,7 @@ class RecoveryConfig(Section):
     hang_seconds: Positive = 600.0
     """The deadline for a step."""
     startup_seconds: Positive | None = None
-    """The deadline for building and restoring. By default 3 times a step's, and at least 60."""
+    """The deadline for building, restoring or compiling. By default 3 steps', and at least 60."""
     eval_seconds: Positive | None = None
     """The deadline for an evaluation batch. By default a step's."""
     grace_seconds: Positive | None = None

@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 
 import faults
 import torch
@@ -272,20 +271,3 @@ class Meddler:
             context.model.heavy.data[-1] += 0.25
         if context.mode == "train" and context.step >= self.from_step:
             context.optimizers["default"].state[context.model.heavy]["exp_avg"][-1] *= 0.5
-
-
-class Syncs:
-    """A hook that counts how often the host has waited for the GPU since the last step."""
-
-    def before_run(self, context):
-        self.count = 0
-        warnings.simplefilter("always")
-        warnings.showwarning = self.note
-        torch.cuda.set_sync_debug_mode("warn")
-
-    def note(self, message, *_):
-        self.count += "synchronizing" in str(message)
-
-    def after_step(self, context):
-        context.log("syncs", self.count)
-        self.count = 0

@@ -15,7 +15,8 @@ def build(tmp_path):
     def build(changes):
         (tmp_path / "run.yaml").write_text(yaml.safe_dump(with_changes(PLAIN, changes)))
         config = load_config(tmp_path / "run.yaml")
-        job, notes = start_job(config, Group(), torch.device("cpu"), None, False)
+        device = torch.device("cuda:0" if config.settings.train.device == "cuda" else "cpu")
+        job, notes = start_job(config, Group(), device, None, False)
         job.notes = "\n".join(notes)
         return job
 

@@ -1,8 +1,9 @@
-"""With the copying thread held back, only the fences keep a snapshot from the next step."""
+"""With the late copies held back, only the fences keep a snapshot from the next step."""
 
 import os
 import threading
 
+import devices
 import pytest
 
 from traind.core.files import memory_file
@@ -14,7 +15,8 @@ from traind.trainer.step import train_step
 
 @pytest.fixture
 def go(monkeypatch):
-    """The copier's thread starts its work only once this is set."""
+    """The copier's thread starts its work only once this is set, and a GPU's side stream late."""
+    devices.hold_back_side_streams(monkeypatch.setattr)
     event = threading.Event()
 
     class Late(threading.Thread):
@@ -27,29 +29,33 @@ def go(monkeypatch):
     event.set()
 
 
+@pytest.mark.gpu(1)
 @pytest.mark.parametrize(
-    ("changes", "is_whole"),
+    ("changes", "is_fenced", "is_whole"),
     [
-        ({}, True),
-        ({"hooks": [{"_target_": "extras.Meddler", "from_step": 1}]}, True),
-        ({"checkpoint.overlap": "weights", "model.restless": False}, True),
-        ({"checkpoint.overlap": "weights"}, False),  # which is why it is not the default
+        ({}, True, True),
+        ({}, False, False),  # which shows that the copies are indeed late
+        ({"hooks": [{"_target_": "extras.Meddler", "from_step": 1}]}, True, True),
+        ({"checkpoint.overlap": "weights", "model.restless": False}, True, True),
+        ({"checkpoint.overlap": "weights"}, True, False),  # which is why it is not the default
     ],
 )
-def test_a_snapshot_has_the_state_of_its_boundary(build, go, changes, is_whole):
-    job = build(
-        {"model._target_": "extras.Restless", "model.size": 512, "ema.decay": 0.9, **changes}
-    )
+def test_a_snapshot_has_the_state_of_its_boundary(build, go, device, changes, is_fenced, is_whole):
+    model = {"model._target_": "extras.Restless", "model.size": 512, "ema.decay": 0.9}
+    job = build(model | changes | {"train.device": device})
 
     def step():
         job.hooks.call("before_step", job.task.model)
         train_step(job, job.data.train.next_batch(job.progress), 1.0)
 
     step()
-    expected = {name: t.clone() for name, t in job.registry.capture(0, 1).tensors.items()}
+    expected = {name: t.cpu().clone() for name, t in job.registry.capture(0, 1).tensors.items()}
     descriptor = memory_file("test")
     Stager(job, [descriptor]).stage(0, lambda _: None)
+    if not is_fenced:
+        job.copier.fence = lambda: None
     step()
+    vars(job.copier).pop("fence", None)
     go.set()
     job.copier.finish()
 

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from traind.core.catalog import Catalog, read_manifest
+from traind.core.documents import checksum
 from traind.core.files import memory_file
-from traind.core.manifest import Manifest, Origin, merge_shards
+from traind.core.manifest import Manifest, Origin, Piece, StoredTensor, merge_shards
 from traind.core.messages import Write
 from traind.core.progress import Progress
 from traind.core.store import FolderStore
@@ -23,7 +24,7 @@ from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
 from traind.trainer.snapshot.destinations import Destinations
 from traind.trainer.snapshot.registry import Registry, balance
-from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot, _decode
+from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot
 from traind.trainer.snapshot.unchanged import Changes
 from traind.trainer.snapshot.writer import write_snapshot
 
@@ -194,22 +195,46 @@ def test_every_torch_optimizer_goes_on_exactly(round_trip, kind, dtype):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-def test_of_what_was_on_a_gpu_only_the_users_own_state_is_moved_back():
+@pytest.mark.parametrize(
+    ("was_on_gpu", "goes_there"),
+    [
+        (["queue", "state.w.exp_avg"], ["state.w.exp_avg", "queue"]),
+        ([], ["state.w.exp_avg"]),  # the run moves from the CPU
+    ],
+)
+def test_state_goes_to_the_device_where_it_is_needed(was_on_gpu, goes_there):
     """The meta device stands in for the GPU."""
-    names = [
-        "model/weight",
-        "optimizer.default/state.weight.exp_avg",
-        "hook.0/queue",
-        "hook.0/host",
-    ]
-    trees = {name: {"$": "tensor", "v": name, "gpu": True} for name in names}
-    del trees["hook.0/host"]["gpu"]
-    weight = torch.zeros(2)
-    to = Destinations(
-        {"model/weight": weight}, {"optimizer.default/state.weight": weight}, device="meta"
+    names = ["state.w.exp_avg", "state.w.step", "queue", "host"]
+    trees = {n: {"$": "tensor", "v": n} | ({"gpu": True} if n in was_on_gpu else {}) for n in names}
+    to = Destinations({}, {"state.w": torch.zeros(2)}, device=torch.device("meta")).for_state(trees)
+    assert [
+        name for name in names if to.find(name, torch.float32, [2]).memory.is_meta
+    ] == goes_there
+
+
+@pytest.mark.gpu(2)
+def test_a_tensor_reaches_a_device_through_a_window(tmp_path, monkeypatch, device):
+    store, data = FolderStore(tmp_path), torch.randn(5 << 20)
+    store.put("file", data.numpy().data)
+    where = {"file": "file", "start": 0, "bytes": data.nbytes, "checksum": checksum(data.numpy())}
+    piece = Piece(offset=[0], shape=[len(data)], **where)
+    stored = StoredTensor(dtype="float32", shape=piece.shape, pieces=[piece])
+    state = {"thing": {"$": "tensor", "v": "thing/", "gpu": True}}
+    manifest = Manifest.model_construct(
+        progress=Progress(), origin=ORIGIN, state=state, rank_state={}, tensors={"thing/": stored}
     )
-    state = _decode(trees, to, lambda name: to.find(name, torch.float32, [2]), len, 1)
-    assert [tensor.is_meta for tensor in state.values()] == [False, False, True, False]
+    windows, get_into = set(), store.get_into
+
+    def noting(key, start, window):
+        windows.add(id(window.obj))
+        assert len(window.obj) <= 8 << 20
+        return get_into(key, start, window)
+
+    monkeypatch.setattr(store, "get_into", noting)
+    to = Destinations(device=torch.device("cuda:0" if device == "cuda" else "meta"))
+    loaded = SavedCheckpoint(store, manifest).load_components(["thing"], to=to)["thing"]
+    assert (loaded.device, len(windows)) == (to.device, 1)
+    assert loaded.is_meta or torch.equal(loaded.cpu(), data)
 
 
 def test_a_wrapper_that_hands_on_its_state_keeps_its_modules_versions():

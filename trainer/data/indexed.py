@@ -139,7 +139,7 @@ class IndexedFeed:
         fetcher = _Fetcher(self._dataset, self._loading, purpose)
         options = self._loading.loader_options()
         loader = DataLoader(fetcher, sampler=requests, **options)
-        helps = options["num_workers"] or options["pin_memory"]  # or it would only add its own time
+        helps = options["num_workers"] > 0  # without any, the loader would only add its own time
         # No name holds the iterator, or a traceback would keep its workers alive, and the process.
         for loaded in start_workers(loader) if helps else map(fetcher.__getitem__, requests):
             yield self._loading.on_device(*loaded)

@@ -79,7 +79,8 @@ class Loading:
             "batch_size": None,
             "collate_fn": _unchanged,
             "num_workers": workers,
-            "pin_memory": self.device.type == "cuda",
+            # With no workers the samples may be on the GPU already, which the loader refuses.
+            "pin_memory": self.device.type == "cuda" and workers > 0,
             "worker_init_fn": functools.partial(_prepare_worker, os.getpid()),
             "multiprocessing_context": "fork" if workers else None,
             "generator": torch.Generator(),  # or the loader would draw from the global one
@@ -109,8 +110,12 @@ def _prepare_worker(rank_pid: int, _worker: int) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
-        # A copy to the host that did not block could be read before it is done.
-        return value.to(device, non_blocking=device.type == "cuda")
+        if device.type != "cuda":  # a copy that did not block could be read before it is done
+            return value.to(device)
+        can_pin = value.is_cpu and value.layout == torch.strided and not value.is_nested
+        if can_pin and value.is_contiguous():  # or the copy would wait for the last update
+            value = value.pin_memory()
+        return value.to(device, non_blocking=True)
     if callable(getattr(value, "to", None)):
         return value.to(device)
     if isinstance(value, Mapping):

@@ -1,5 +1,6 @@
 """Forward and backward on a sharded model, where every pass is a collective."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,6 +15,7 @@ from traind.core.config.loading import Config
 from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch, to_device
+from traind.trainer.fsdp.recasts import Recasts
 from traind.trainer.fsdp.units import shard
 from traind.trainer.fsdp.usage import Usage
 from traind.trainer.group import Group
@@ -41,9 +43,11 @@ class ShardedPasses(Passes):
             cause = f"with fsdp, fp16 cannot have a weight of no dimensions, as {scalars[0]} is"
             raise config.source.error(("train", "precision"), f"{cause}. Use bf16")
         mesh = init_device_mesh(device.type, (group.size,))
-        self._root = shard(task, task.model, config, mesh)
-        self._averaged = averaged and shard(averaged, averaged, config, mesh)
+        self._root = shard(task, task.model, config, mesh, device)
+        self._averaged = averaged and shard(averaged, averaged, config, mesh, device)
         self._usage = Usage(self._root)
+        is_mixed = config.settings.train.precision != "fp32"
+        self._saving = Recasts(task).instead_of_copies if is_mixed else contextlib.nullcontext
         self._buffers = BufferGuard(task, task.steps.objects.values())
 
     def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
@@ -54,7 +58,8 @@ class ShardedPasses(Passes):
             if not is_own:
                 self._buffers.save()
             counted = tally if is_own else Tally()
-            loss = self._root(functools.partial(self._loss, step, turn, batch, part, counted))
+            with self._saving():
+                loss = self._root(functools.partial(self._loss, step, turn, batch, part, counted))
             scale(loss if is_own else loss * 0).backward()
             if not is_own:
                 self._buffers.restore()

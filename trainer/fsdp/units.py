@@ -54,17 +54,24 @@ def choose_units(model: nn.Module, config: Config) -> list[nn.Module]:
     ]
 
 
-def shard(inner: nn.Module, model: nn.Module, config: Config, mesh: DeviceMesh) -> Root:
+def shard(
+    inner: nn.Module, model: nn.Module, config: Config, mesh: DeviceMesh, device: torch.device
+) -> Root:
     """`inner` is `model`, or has it."""
-    root, device = Root(inner), torch.device(mesh.device_type)
+    root = Root(inner)
     names = {module: name for name, module in model.named_modules()}
     for unit in (*choose_units(model, config), root):
         own = [(names.get(module, ""), module) for module in unit.modules()]
         materialise(own, model, config, device)
+        # Unit by unit, since the whole model may not fit. FSDP2 would move only the weights and
+        # buffers, and not what a module moves in an `_apply` or a `to` of its own.
+        if unit is root:
+            model.to(device)
+        nn.Module.to(unit, device)
         scalars = {weight for weight in unit.parameters() if weight.ndim == 0}  # they have no rows
         for weight in unit.parameters():
-            if weight.ndim == 0 or not weight.is_contiguous():
-                weight.data = weight.data.to(device).contiguous()
+            if not weight.is_contiguous():
+                weight.data = weight.data.contiguous()
         # Resharded after every forward pass, so that between two the state is the sharded one.
         sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
         # Or ranks that used different weights of a unit would mix up their gradients.

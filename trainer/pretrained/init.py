@@ -20,7 +20,7 @@ from traind.trainer.data.feeds import Data
 from traind.trainer.fsdp.tensors import cut_like, identity
 from traind.trainer.group import Group
 from traind.trainer.job import Job
-from traind.trainer.optimization import Optimization
+from traind.trainer.optimization import HOST_SCALARS, Optimization
 from traind.trainer.pretrained.layouts import Foreign, recognise, unwrapped
 from traind.trainer.pretrained.sources import fetch
 from traind.trainer.pretrained.unpickling import read_file
@@ -190,10 +190,17 @@ def _load_optimizer(optimization: Optimization, name: str, saved: Any, optimizer
                 found = f"{key} of shape {_shape(values[key])} for {own_name}, which is {shape}"
                 raise UsageError(f"its optimizer has {found}{hint}")
     state = {
-        own_name: {key: cut_like(value, parameters[own_name]) for key, value in values.items()}
+        own_name: {key: _beside(parameters[own_name], key, value) for key, value in values.items()}
         for own_name, values in state.items()
     }
     optimization.load_state_dict({**own, "state": state})
+
+
+def _beside(weight: torch.Tensor, key: str, value: Any) -> Any:
+    """A value of the weight's optimizer state, on the weight's device and sharded as it is."""
+    value = cut_like(value, weight)
+    moves = isinstance(value, torch.Tensor) and key not in HOST_SCALARS
+    return value.to(weight.device) if moves else value
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

@@ -18,7 +18,9 @@ from traind.core.errors import TraindError
 from traind.core.manifest import LARGE_BYTES
 from traind.trainer.fsdp.tensors import local, own_rows
 from traind.trainer.snapshot.codec import dtype_name, dtype_named
-from traind.trainer.snapshot.memory import populate
+from traind.trainer.snapshot.copier import Copy
+from traind.trainer.snapshot.memory import map_shared, populate
+from traind.trainer.snapshot.pinning import PinnedBuffer
 
 _HEADER = struct.Struct("<QQ")
 INCOMPLETE = _HEADER.pack(_HEADER.size, 0)
@@ -68,35 +70,36 @@ def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
 
 
 class Buffer:
-    def __init__(self, descriptor: int, pinned: bool = False) -> None:
-        """A `pinned` one takes copies from a GPU with no help from the CPU."""
-        self._descriptor, self._pinned = descriptor, pinned
+    def __init__(self, descriptor: int, gpu: torch.device | None = None) -> None:
+        """`gpu` is where the tensors that will be copied here are."""
+        self._descriptor, self._gpu = descriptor, gpu
+        self._pinned = PinnedBuffer(descriptor, gpu) if gpu else None
         self._memory = memoryview(b"")
         self._views: dict[int, tuple[Placed, torch.Tensor]] = {}
-        self._populating: threading.Thread | None = None
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def map(self, size: int) -> None:
-        """Make at least `size` bytes ready for use."""
-        self.fault_in(size)
-        if self._populating and self._pinned:
-            self._populating.join()
+        """Make at least `size` bytes ready for use. The contents do not change.
 
-    def fault_in(self, size: int) -> None:
-        """Have the kernel find the pages now, in the background. The contents do not change."""
+        The kernel finds the pages in the background. If it refuses, a first copy is only slower.
+        """
         if size > len(self._bytes):
-            old, waited_for = self._bytes, self._populating
             self._grow(size)
-            device = torch.cuda.current_device() if self._pinned else None
-            arguments = (waited_for, old, self._bytes, device)
-            self._populating = threading.Thread(target=_populate, args=arguments, daemon=True)
-            self._populating.start()
+            if self._pinned:
+                self._pinned.grow(size)
+            else:
+                threading.Thread(target=populate, args=(self._bytes,), daemon=True).start()
+
+    def copies(self, place: Placed, source: torch.Tensor) -> list[Copy]:
+        """Those that put `source` in its place."""
+        if self._pinned and source.device == self._gpu:
+            return self._pinned.copies(place.start, source)
+        return [(self.tensor(place), source)]
 
     def _grow(self, size: int) -> None:
         if os.fstat(self._descriptor).st_size < size:
             os.ftruncate(self._descriptor, size)
-        mapping = mmap.mmap(self._descriptor, size)
-        mapping.madvise(mmap.MADV_DONTFORK)  # loader workers have no business here
+        mapping = map_shared(self._descriptor, 0, size)
         self._bytes = torch.frombuffer(mapping, dtype=torch.uint8)
         self._memory = memoryview(mapping)
         self._views.clear()
@@ -134,17 +137,3 @@ class Buffer:
         if start > len(self._bytes):
             self._grow(start)
         return Index(tensors=tensors, **members)
-
-
-def _populate(
-    earlier: threading.Thread | None, old: torch.Tensor, memory: torch.Tensor, gpu: int | None
-) -> None:
-    populate(memory)  # if this or the pinning is refused, the first snapshot is only slower
-    if gpu is not None:
-        if earlier:
-            earlier.join()
-        torch.cuda.set_device(gpu)
-        runtime = torch.cuda.cudart()
-        if len(old) and old.is_pinned():
-            runtime.cudaHostUnregister(old.data_ptr())
-        runtime.cudaHostRegister(memory.data_ptr(), len(memory), 0)

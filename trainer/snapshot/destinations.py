@@ -1,14 +1,19 @@
 """Where restored tensors go."""
 
-import functools
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from traind.trainer.fsdp.tensors import from_rows, local, own_rows
+from traind.trainer.optimization import HOST_SCALARS
+from traind.trainer.snapshot.codec import plain_tensors
 from traind.trainer.snapshot.memory import Reserve
+
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -16,9 +21,13 @@ class Destination:
     tensor: torch.Tensor
     """What the state will hold, once `memory` is filled."""
     memory: torch.Tensor
-    """Contiguous, and on the CPU."""
+    """Contiguous, and on the device where it will be used."""
     rows: range
     like: DTensor | None = None
+
+    @property
+    def bytes(self) -> torch.Tensor:
+        return self.memory.view(-1).view(torch.uint8)
 
     def filled(self) -> torch.Tensor:
         return self.tensor if self.like is None else from_rows(self.memory, self.like)
@@ -26,18 +35,28 @@ class Destination:
 
 @dataclass(frozen=True)
 class Destinations:
+    """Each tensor is made on its device at once, so the host never holds a GPU's whole state."""
+
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The live ones, by the name that each is saved under."""
     owners: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The weights whose optimizer state is saved under these names and one more part."""
     reserve: Reserve = field(default_factory=Reserve)
-    device: torch.device | None = None
+    device: torch.device = _HOST
+    for_device: frozenset[str] = frozenset()
+    """The tensors that go to `device`. All others stay on the host."""
 
-    def back_on_device(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """For one that was on a GPU. Torch moves weights and optimizer state as it loads them, but
-        the user's code takes its own state as it comes."""
-        is_moved_later = name in self.weights or name.rpartition(".")[0] in self.owners
-        return tensor if is_moved_later or self.device is None else tensor.to(self.device)
+    def for_state(self, trees: Mapping[str, Any]) -> "Destinations":
+        """Tensors go back to where they were. A run that moves from the CPU to a GPU takes its
+        optimizer's state along."""
+        was_on_gpu = dict(plain_tensors(list(trees.values())))
+        names = {name for name, was in was_on_gpu.items() if was} or {
+            name
+            for name in was_on_gpu
+            if name.rpartition(".")[0] in self.owners
+            if name.rpartition(".")[2] not in HOST_SCALARS
+        }
+        return dataclasses.replace(self, for_device=frozenset(names))
 
     def find(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Destination:
         """A weight is filled where it is. Optimizer state is sharded as its weight is."""
@@ -47,10 +66,13 @@ class Destinations:
         rows = range(shape[0] if shape else 1) if like is None else own_rows(like)
         if weight is not None and fits and name in self.weights:
             own = local(weight).detach()
-            if own.dtype == dtype and own.is_cpu and own.is_contiguous():
+            if own.dtype == dtype and own.is_contiguous():
                 return Destination(weight.detach(), own, rows)
         own_shape = [len(rows), *shape[1:]] if shape else []
+        device = self.device if name in self.for_device else _HOST
         # The user's code may count on other tensors having a storage to themselves.
-        make = self.reserve.take if fits else functools.partial(torch.empty, device="cpu")
-        memory = make(own_shape, dtype=dtype)
+        if fits and device == _HOST:
+            memory = self.reserve.take(own_shape, dtype)
+        else:
+            memory = torch.empty(own_shape, dtype=dtype, device=device)
         return Destination(memory, memory, rows, like)

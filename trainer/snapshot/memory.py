@@ -25,6 +25,12 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return raw.view(dtype).view(*shape)
 
 
+def map_shared(descriptor: int, start: int, stop: int) -> mmap.mmap:
+    mapping = mmap.mmap(descriptor, stop - start, offset=start)
+    mapping.madvise(mmap.MADV_DONTFORK)  # loader workers have no business here
+    return mapping
+
+
 def populate(memory: torch.Tensor) -> None:
     """Have the kernel find its pages, which changes no byte. Kernels before 5.14 refuse."""
     _advise(memory, _MADV_POPULATE_WRITE)

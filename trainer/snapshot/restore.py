@@ -14,7 +14,15 @@ from traind.core.buckets.address import is_url
 from traind.core.buckets.process import open_store_apart
 from traind.core.catalog import read_manifest
 from traind.core.errors import StoreError
-from traind.core.manifest import Manifest, Origin, Piece, read_piece, verify
+from traind.core.manifest import (
+    Manifest,
+    Origin,
+    Piece,
+    check_piece,
+    new_scratch,
+    read_piece,
+    verify,
+)
 from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
 from traind.core.progress import Progress
 from traind.core.store import Store
@@ -22,10 +30,10 @@ from traind.trainer.group import Group
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.buffer import Buffer, Placed
 from traind.trainer.snapshot.destinations import Destination, Destinations
-from traind.trainer.snapshot.memory import allocate
 
 _ANYWHERE = Destinations()
 _READERS = 8
+_BROADCAST_BYTES = 64 << 20
 _OPTIMIZER = "optimizer."
 
 
@@ -80,31 +88,37 @@ class SavedCheckpoint:
         # A bucket's client is another process, and reads each object in parallel parts anyway.
         readers = 1 if is_url(self._store.location()) else _READERS
         wanted, tensors = {name: trees[name] for name in names}, self._manifest.tensors
+        to = to.for_state(wanted)
         return _decode(
-            wanted,
-            to,
-            lambda n: self._tensor(n, to),
-            lambda n: math.prod(tensors[n].shape),
-            readers,
+            wanted, lambda n: self._tensor(n, to), lambda n: math.prod(tensors[n].shape), readers
         )
 
     def _tensor(self, name: str, to: Destinations) -> Destination:
         stored = self._manifest.tensors[name]
         found = to.find(name, codec.dtype_named(stored.dtype), stored.shape)
-        memory, rows = torch.atleast_1d(found.memory), found.rows
+        row_bytes = math.prod(stored.shape[1:]) * found.memory.itemsize
         for piece in stored.pieces:
-            first, count = (piece.offset[0], piece.shape[0]) if piece.shape else (0, 1)
-            start, stop = max(first, rows.start), min(first + count, rows.stop)
-            if stop - start == count:
-                self._read(piece, memory[start - rows.start : stop - rows.start])
-            elif start < stop:  # its checksum is of the whole piece
-                whole = self._read(piece, allocate(piece.shape, memory.dtype))
-                memory[start - rows.start : stop - rows.start] = whole[start - first : stop - first]
+            first_row = piece.offset[0] if piece.offset else 0
+            self._read(piece, found.bytes, at=(first_row - found.rows.start) * row_bytes)
         return found
 
-    def _read(self, piece: Piece, into: torch.Tensor) -> torch.Tensor:
-        read_piece(self._store, piece, _bytes(into).numpy().data)
-        return into
+    def _read(self, piece: Piece, into: torch.Tensor, at: int) -> None:
+        """The piece belongs at this offset of `into`, and may reach beyond either of its ends."""
+        if at + piece.bytes <= 0 or at >= len(into):
+            return
+        if into.is_cpu and at >= 0 and at + piece.bytes <= len(into):
+            read_piece(self._store, piece, into[at : at + piece.bytes].numpy().data)
+            return
+
+        def keep_overlap(offset: int, part: memoryview) -> None:
+            first = at + offset
+            start, stop = max(first, 0), min(first + len(part), len(into))
+            if start < stop:
+                overlap = part[start - first : stop - first]
+                _copy(into[start:stop], torch.frombuffer(overlap, dtype=torch.uint8))
+
+        # Through a window of fixed size. All of the piece is read, since its checksum is of all.
+        check_piece(self._store, piece, new_scratch(self._store), keep_overlap)
 
 
 class SavedSnapshot:
@@ -122,6 +136,8 @@ class SavedSnapshot:
         return [places[name][1].bytes for name in places if name.startswith(_OPTIMIZER)]
 
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
+        trees = self._shares[rank][1].state
+        to = to.for_state(trees)
         places, far = self._places(rank), self._from_other_nodes(to)
 
         def tensor(name: str) -> Destination:
@@ -129,15 +145,13 @@ class SavedSnapshot:
                 return far[name]
             buffer, place = places[name]
             found = to.find(name, codec.dtype_named(place.dtype), place.whole or place.shape)
-            ctypes.memmove(
-                found.memory.data_ptr(), buffer.raw(place).data_ptr(), found.memory.nbytes
-            )
+            _copy(found.bytes, buffer.raw(place))
             return found
 
         def size(name: str) -> int:
             return 0 if name in far else places[name][1].bytes
 
-        return _decode(self._shares[rank][1].state, to, tensor, size, _READERS)
+        return _decode(trees, tensor, size, _READERS)
 
     def _places(self, rank: int) -> dict[str, tuple[Buffer, Placed]]:
         """Of the rank's tensors that are on this node."""
@@ -159,8 +173,10 @@ class SavedSnapshot:
                 far[name] = found = to.find(name, codec.dtype_named(place.dtype), place.shape)
                 if owner == group.rank:
                     found.memory.copy_(self._shares[owner][0].tensor(place))
-                if place.bytes:
-                    group.broadcast(_bytes(found.memory), owner)
+                for part in found.bytes.split(_BROADCAST_BYTES) if place.bytes else []:
+                    on_host = part.cpu() if owner == group.rank else _on_host_like(part)
+                    group.broadcast(on_host, owner)
+                    part.copy_(on_host)
         return far
 
 
@@ -174,25 +190,29 @@ def _reading() -> Iterator[None]:
 
 def _decode(
     trees: Mapping[str, Any],
-    to: Destinations,
     load: Callable[[str], Destination],
     size: Callable[[str], int],
     threads: int,
 ) -> dict[str, Any]:
-    was_on_gpu = dict(codec.plain_tensors(list(trees.values())))
-    names = sorted(
-        was_on_gpu, key=size, reverse=True
-    )  # or one thread is left with a large one at the end
+    # The largest first, or one thread is left with a large one at the end.
+    names = sorted(dict(codec.plain_tensors(list(trees.values()))), key=size, reverse=True)
     with ThreadPoolExecutor(threads) as pool:
         loaded = dict(zip(names, pool.map(load, names), strict=True))
 
     @functools.cache
     def tensor(name: str) -> torch.Tensor:
-        filled = (loaded.pop(name, None) or load(name)).filled()
-        return to.back_on_device(name, filled) if was_on_gpu.get(name) else filled
+        return (loaded.pop(name, None) or load(name)).filled()
 
     return {name: codec.decode(tree, tensor) for name, tree in trees.items()}
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Of bytes on the host. libc's copy is the quicker, and starts no threads of torch's."""
+    if target.is_cpu and target.shape == source.shape:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), len(target))
+    else:
+        target.copy_(source)
+
+
+def _on_host_like(part: torch.Tensor) -> torch.Tensor:
+    return part if part.is_cpu else torch.empty_like(part, device="cpu")

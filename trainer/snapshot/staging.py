@@ -16,7 +16,8 @@ from traind.trainer.snapshot.registry import Capture
 class Stager:
     def __init__(self, job: Job, descriptors: Sequence[int]) -> None:
         self._job = job
-        self._buffers = [Buffer(each, pinned=job.device.type == "cuda") for each in descriptors]
+        gpu = job.device if job.device.type == "cuda" else None
+        self._buffers = [Buffer(each, gpu) for each in descriptors]
         self._size = 0
         self._rehearsed = False
 
@@ -29,7 +30,7 @@ class Stager:
                 self.prepare(slot)
 
     def prepare(self, slot: int) -> None:
-        self._buffers[slot].fault_in(self._size)
+        self._buffers[slot].map(self._size)
 
     def stage(self, slot: int, then: Callable[[int], None]) -> None:
         """`then` gets the size in bytes once the buffer is whole. See `Copier` for when that is."""
@@ -44,7 +45,7 @@ class Stager:
         for name, tensor in capture.tensors.items():
             own = local(tensor)
             can_wait = own.nbytes >= LARGE_BYTES and own.untyped_storage().data_ptr() in resting
-            (later if can_wait else now).append((buffer.tensor(placed[name]), own))
+            (later if can_wait else now).extend(buffer.copies(placed[name], own))
         infinite = set(job.progress.infinite_weights)
         finite = [name for name, weight in capture.weights.items() if weight not in infinite]
         progress = copy.deepcopy(vars(job.progress))
