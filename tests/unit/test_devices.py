@@ -46,9 +46,8 @@ def test_a_tensor_may_lie_across_the_pinned_parts_of_a_buffer(request, descripto
     for size in (5000, 50_000, 64 + source.nbytes):
         buffer.grow(size)
     copies = buffer.copies(64, source)
-    assert [target.is_pinned() for target, _ in copies if source.is_cuda] == [
-        True
-    ] * 3 * source.is_cuda
+    assert len(copies) == 3
+    assert source.is_cpu or all(target.is_pinned() for target, _ in copies)
     for target, part in copies:
         target.copy_(part)
     assert os.pread(descriptor, source.nbytes, 64) == source.cpu().numpy().tobytes()
