@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from traind.core.errors import UsageError
 from traind.trainer.features.warmup import Warmup
@@ -108,10 +109,14 @@ class Optimization:
         but not a subclass's code, a hook, or the making of a weight's first state.
         """
         optimizer = self.optimizer
+        step = vars(optimizer).get("step")
+        if step is None or hasattr(step, "_wrapped_by_lr_sched"):
+            step = type(optimizer).step
+        has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         return (
             all(group.get("fused") for group in optimizer.param_groups)
-            and inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
-            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+            and inspect.unwrap(step).__module__.startswith("torch.optim.")
+            and not (has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
             and all(optimizer.state.get(w) for w in self.parameters if w.grad is not None)
         )
 

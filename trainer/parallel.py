@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -19,6 +20,9 @@ from traind.trainer.task import Task
 
 T = TypeVar("T")
 Scale = Callable[[torch.Tensor], torch.Tensor]
+
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
+"""torch imports this when `torch.compile` first makes a CUDA graph, whoever asked for it."""
 
 
 class Passes:
@@ -50,7 +54,7 @@ class Passes:
         further micro-batch, a new gradient moves to memory of its own."""
         moved: set[nn.Parameter] = set()
         for index, part in enumerate(parts):
-            for weight in self._task.parameters() if index and self._task.uses_cuda_graphs else ():
+            for weight in self._task.parameters() if index and _CUDA_GRAPHS in sys.modules else ():
                 if weight.grad is not None and weight not in moved:
                     weight.grad = weight.grad.clone()
                     moved.add(weight)

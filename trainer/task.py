@@ -40,7 +40,6 @@ class Task(nn.Module):
         self.steps = steps
         self._weights: list[nn.Parameter] = []
         self._source = config.source
-        self.uses_cuda_graphs = _asks_for_cuda_graphs(config.settings.train.compile)
         self._is_deterministic = bool(config.settings.train.deterministic)
         self._autocast: Callable[[], contextlib.AbstractContextManager[object]]
         self._autocast = contextlib.nullcontext
@@ -101,16 +100,6 @@ class Task(nn.Module):
         found = {str(name): _number(value, name == loss_key) for name, value in candidates.items()}
         logged = {name: number for name, number in found.items() if number is not None}
         return Output(values, logged, weight=logged.pop("num_samples", samples))
-
-
-def _asks_for_cuda_graphs(compiling: bool | dict[str, Any]) -> bool:
-    arguments = compiling if isinstance(compiling, dict) else {}
-    options = arguments.get("options")
-    return (
-        arguments.get("mode") in ("reduce-overhead", "max-autotune")
-        or arguments.get("backend") == "cudagraphs"
-        or (isinstance(options, dict) and bool(options.get("triton.cudagraphs")))
-    )
 
 
 def _number(value: Any, is_loss: bool) -> Number | None:

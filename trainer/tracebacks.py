@@ -22,7 +22,9 @@ def is_device_fault(error: BaseException) -> bool:
     The text counts too, since `load_state_dict` folds what it meets into an error of its own.
     """
     is_typed = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
-    return is_typed or bool(re.search("CUDA (driver )?error|CUDA out of memory", str(error)))
+    return is_typed or bool(
+        re.search("CUDA (driver )?error|CUDA out of memory|initialize CUDA", str(error))
+    )
 
 
 def user_traceback(error: BaseException) -> str | None:

@@ -49,12 +49,12 @@ class Syncs:
 
 
 class RunsAhead:
-    """A hook that has traind treat any device as a GPU, and logs if the update got a flag."""
+    """A hook that has traind treat the CPU as a GPU, and logs if the update got a flag."""
 
     def before_run(self, context):
         from traind.trainer import optimization, step
 
-        step._RUN_AHEAD_OF_THE_HOST = ("cpu", "cuda")
+        step._RUN_AHEAD_OF_THE_HOST += ("cpu",)
         skipping_if = optimization.Optimization.skipping_if
 
         def noted(own, flag):

@@ -1,8 +1,10 @@
 """The parts of the GPU's path that can be tried in one process."""
 
 import contextlib
+import importlib
 import itertools
 import os
+import sys
 import types
 
 import pytest
@@ -31,9 +33,11 @@ def runtime(monkeypatch):
     """Stands in for CUDA's, and notes the sizes that it is asked to pin."""
     fake = types.SimpleNamespace(sizes=[], result=0, cudaError=types.SimpleNamespace(success=0))
     fake.cudaHostRegister = lambda _at, size, _flags: fake.sizes.append(size) or fake.result
+    fake.cudaHostUnregister = lambda _at: fake.sizes.pop()
     fake.cudaGetErrorString = {2: "out of memory"}.get
     monkeypatch.setattr(torch.cuda, "cudart", lambda: fake)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     return fake
 
 
@@ -60,6 +64,8 @@ def test_a_buffer_that_grows_pins_each_byte_once_and_in_few_parts(descriptor, ru
     buffer.copies(0, torch.zeros(1))
     assert sum(runtime.sizes) == os.fstat(descriptor).st_size < 2.3 * 2**20
     assert len(runtime.sizes) < 10
+    del buffer
+    assert runtime.sizes == []
 
 
 def test_a_refusal_to_pin_is_told(descriptor, runtime, capsys):
@@ -70,12 +76,12 @@ def test_a_refusal_to_pin_is_told(descriptor, runtime, capsys):
     assert "cannot pin 1 MiB of a snapshot buffer: out of memory" in capsys.readouterr().out
 
 
-def test_gradients_that_a_graph_overwrites_are_accumulated_all_the_same(build):
+def test_gradients_that_a_graph_overwrites_are_accumulated_all_the_same(build, monkeypatch):
     changes = {"model._target_": "devices.Replayed", "data.micro_batch_size": 2}
     changes |= {"optimizer": {"_target_": "torch.optim.SGD", "lr": 1}}
 
-    def first_update(**compiling):
-        job = build(changes | {"train.compile": {"disable": True, **compiling}})
+    def first_update():
+        job = build(changes)
         train_step(job, job.data.train.next_batch(job.progress), 1.0)
         return job.task.model.last.bias
 
@@ -84,8 +90,10 @@ def test_gradients_that_a_graph_overwrites_are_accumulated_all_the_same(build):
     logits = net.last(net.first(points.x[: PLAIN["data"]["batch_size"]]))
     torch.nn.functional.cross_entropy(logits, points.y[: len(logits)]).backward()
     expected = net.last.bias - net.last.bias.grad
-    torch.testing.assert_close(first_update(mode="reduce-overhead"), expected)
+    monkeypatch.delitem(sys.modules, "torch._inductor.cudagraph_trees", raising=False)
     assert not torch.allclose(first_update(), expected), "the model no longer acts like a graph"
+    importlib.import_module("torch._inductor.cudagraph_trees")
+    torch.testing.assert_close(first_update(), expected)
 
 
 def test_the_scalars_that_an_optimizer_keeps_on_the_host_stay_there():

@@ -14,7 +14,7 @@ from traind.trainer.data.loading import Feed, Loading
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.group import Group
 from traind.trainer.instantiate import Builder
-from traind.trainer.tracebacks import summary
+from traind.trainer.tracebacks import is_device_fault, summary
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ def _stack(config: Config, samples: list[Any]) -> Any:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError, KeyError) as error:
+        if is_device_fault(error):
+            raise
         # Returned and not raised: a loader worker would bury it in its own traceback.
         cause = (
             f"the samples cannot be stacked into a batch ({summary(error)}). Give them one shape,"

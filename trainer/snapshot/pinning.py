@@ -3,6 +3,7 @@
 import mmap
 import os
 import threading
+import weakref
 
 import torch
 
@@ -43,16 +44,17 @@ class PinnedBuffer:
         """Those that put `source` at this offset, row by row."""
         while self._pinning:
             self._pinning.pop().join()
+        stop = start + source.nbytes
+        targets = [
+            part[max(start - offset, 0) : stop - offset]
+            for offset, part in self._parts
+            if max(start, offset) < min(stop, offset + len(part))
+        ]
+        if len(targets) == 1:  # as nearly always, and it takes no second copy on the GPU
+            return [(targets[0].view(source.dtype).view(source.shape), source)]
         plain = source.resolve_conj().resolve_neg().contiguous()
         data = plain.as_strided([plain.numel()], [1]).view(torch.uint8)
-        found = []
-        for offset, part in self._parts:
-            first, stop = max(start, offset), min(start + len(data), offset + len(part))
-            if first < stop:
-                found.append(
-                    (part[first - offset : stop - offset], data[first - start : stop - start])
-                )
-        return found
+        return list(zip(targets, data.split([len(target) for target in targets]), strict=True))
 
     def _pin(self, part: torch.Tensor) -> None:
         """In a thread of its own, where a refusal leaves no error for the next kernel to find."""
@@ -60,9 +62,18 @@ class PinnedBuffer:
         torch.cuda.set_device(self._device)  # a new thread starts on GPU 0
         runtime = torch.cuda.cudart()
         result = runtime.cudaHostRegister(part.data_ptr(), len(part), 0)
-        if result != runtime.cudaError.success:
+        if result == runtime.cudaError.success:
+            weakref.finalize(self, _unpin, part, self._device, os.getpid()).atexit = False
+        else:
             print(
                 f"warning: cannot pin {len(part) >> 20} MiB of a snapshot buffer: "
                 f"{runtime.cudaGetErrorString(result)}. Snapshots are whole all the same, "
                 "but training waits while they are copied"
             )
+
+
+def _unpin(part: torch.Tensor, device: torch.device, owner: int) -> None:
+    """Before the part is unmapped, or CUDA would take the next memory at its address for it."""
+    if os.getpid() == owner:  # a forked loader worker cannot use CUDA
+        torch.cuda.synchronize(device)
+        torch.cuda.cudart().cudaHostUnregister(part.data_ptr())
