@@ -12,7 +12,7 @@ import httpx
 
 from traind.api.views import Views
 from traind.core.errors import TraindError, UnreachableError, UsageError
-from traind.core.rundir import TOKEN_VARIABLE, RunDirectory
+from traind.core.rundir import TOKEN_VARIABLE, Address, RunDirectory
 from traind.daemon.records import read_records, run_apart
 from traind.daemon.status import stored_status
 
@@ -41,13 +41,15 @@ class Connection:
         # Proxy variables are ignored: a proxy cannot reach the node, and must not see the token.
         self._http = httpx.Client(trust_env=False, verify=_trust(url, certificate))
 
-    def run_id(self) -> str | None:
-        """Who answers at this address. The token is not sent."""
+    def is_at(self, address: Address) -> bool:
+        """Whether the daemon that published this address answers. The token is not sent."""
         try:
             answer = self._http.get(f"{self._url}/healthz", timeout=_CONNECT_SECONDS).json()
-            return str(answer["run_id"])
+            return bool(
+                (answer["run_id"], answer.get("daemon")) == (address.run_id, address.daemon)
+            )
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError):
-            return None
+            return False
 
     def status(self) -> Json:
         return self.ask("GET", "/v1/status")
@@ -173,7 +175,7 @@ def find_daemon(target: str, token: str | None = None) -> Connection | None:
     for address in directory.addresses():
         daemon = Connection(address.url, token or directory.token(), directory.certificate_file)
         # A killed daemon leaves its address behind, and another run may have the port by now.
-        if daemon.run_id() == address.run_id:
+        if daemon.is_at(address):
             return daemon
     return None
 

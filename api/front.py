@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from traind.api.problems import problem
 from traind.api.routes import create_app
+from traind.core.rundir import daemon_id
 from traind.daemon.cluster.peer import Answerer, Emit, Peer
 from traind.daemon.cluster.protocol import HttpRequest
 from traind.daemon.commands import Commands
@@ -40,7 +41,7 @@ class Front:
         health = {"run_id": pulse and pulse.address.run_id, "state": daemon.state}
         takes_commands = daemon.leader and daemon.state != "draining"
         if scope["path"] == "/healthz" or (scope["path"] == "/readyz" and takes_commands):
-            return JSONResponse(health)
+            return JSONResponse(health | {"daemon": daemon_id()})
         if scope["path"] == "/v1/status" and pulse:
             idle: dict[str, object] = {"workers": [], "throughput": None, "eta_seconds": None}
             return JSONResponse(pulse.status | health | idle)

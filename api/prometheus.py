@@ -11,7 +11,6 @@ from prometheus_client.registry import Collector
 
 from traind import __version__
 from traind.core.journal import FailureKind
-from traind.daemon.accounting import Activity
 from traind.daemon.run import State
 from traind.daemon.status import Status
 
@@ -20,15 +19,16 @@ MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Samples = dict[tuple[str, ...], float]
 
 
-def exposition(status: Status) -> bytes:
+def exposition(status: Status, spent: dict[str, float]) -> bytes:
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Collector(status))
+    registry.register(_Collector(status, spent))
     return generate_latest(registry)
 
 
 @dataclass(eq=False)
 class _Collector(Collector):
     status: Status
+    spent: dict[str, float]
 
     def collect(self) -> Iterator[Metric]:
         status = self.status
@@ -42,8 +42,8 @@ class _Collector(Collector):
             yield family
         yield CounterMetricFamily("traind_restarts", "Restarts of the ranks.", status.restarts)
         spent = CounterMetricFamily("traind_spent_seconds", "Where time went.", labels=["activity"])
-        for activity in get_args(Activity):
-            spent.add_metric([activity], getattr(status.goodput, f"{activity}_seconds"))
+        for activity, seconds in self.spent.items():
+            spent.add_metric([activity], seconds)
         yield spent
 
 

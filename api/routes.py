@@ -1,5 +1,6 @@
 """The REST API. It answers from the daemon's own state, so a busy or dead rank cannot slow it."""
 
+import asyncio
 from typing import Annotated, Any, get_args
 
 from fastapi import APIRouter, FastAPI, Header, HTTPException, Query, Response
@@ -16,6 +17,7 @@ from traind.api.prometheus import MEDIA_TYPE, exposition
 from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, ProbeSteps, Views
 from traind.core.errors import BusyError
 from traind.core.journal import Command
+from traind.core.rundir import daemon_id
 from traind.daemon.commands import Commands
 from traind.daemon.events import EventKind
 from traind.daemon.run import Run
@@ -34,6 +36,7 @@ class CommandList(BaseModel):
 class Health(BaseModel):
     run_id: str
     state: str
+    daemon: str
 
 
 def create_app(run: Run, commands: Commands) -> FastAPI:
@@ -57,7 +60,7 @@ def _health_routes(run: Run) -> APIRouter:
     @router.get("/healthz")
     async def alive() -> Health:
         """The daemon is alive."""
-        return Health(run_id=run.records.run_id, state=run.state)
+        return Health(run_id=run.records.run_id, state=run.state, daemon=daemon_id())
 
     @router.get("/readyz", responses=documented({503: "The run is ending."}))
     async def ready() -> Health:
@@ -159,6 +162,8 @@ def _monitoring_routes(run: Run) -> APIRouter:
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        return Response(exposition(live_status(run)), media_type=MEDIA_TYPE)
+        status, spent = live_status(run), run.goodput.settled()
+        await asyncio.to_thread(run.records.directory.note_shown_goodput, status.run_id, spent)
+        return Response(exposition(status, spent), media_type=MEDIA_TYPE)
 
     return router

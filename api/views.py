@@ -52,7 +52,7 @@ class Views:
         return LearningRates(lr=status.lr, scale=status.lr_scale)
 
     def checkpoints(self) -> Checkpoints:
-        newest_first = reversed(self.records.catalog.checkpoints)
+        newest_first = reversed(self.records.catalog.intact)
         return Checkpoints(
             checkpoints=[CheckpointRecord.of(entry, self.records) for entry in newest_first]
         )

@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 from traind import __version__
 from traind.cli import watching
+from traind.cli.text import printable
 from traind.cli.watching import AsJson
 from traind.core.errors import EXIT_FAILED, TraindError, UsageError, suggestion
 
@@ -197,5 +198,5 @@ def main() -> None:
     try:
         app(prog_name="traind")
     except (TraindError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, TraindError) else EXIT_FAILED)

@@ -54,6 +54,8 @@ class RunConsole(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage()
+        if record.name != "traind.output":  # that comes line by line, and may have colours
+            line = text.log_entry(line)
         if rank := getattr(record, "rank", None):
             line = f"[rank {rank}] {line}"
         if record.levelno >= logging.WARNING:
@@ -92,7 +94,7 @@ class RunConsole(logging.Handler):
                 "step %d/%s  %s",
                 progress.step,
                 progress.total_steps or "?",
-                text.printable(text.pairs(metrics)),
+                text.pairs(metrics),
             )
         elif "train/loss" in metrics and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS

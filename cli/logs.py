@@ -16,7 +16,8 @@ _POLL_SECONDS = 0.2
 
 def show_logs(target: str, follow: bool, rank: int | None) -> None:
     if "://" not in target:
-        _show_file(Path(target), "traind.log" if rank is None else f"rank-{rank}.log", follow)
+        if file := _find_file(Path(target), rank, follow):
+            _show_file(file, follow)
         return
     if rank is not None:
         raise UsageError("--rank: a rank's output is only in the run directory; name that")
@@ -30,14 +31,22 @@ def show_logs(target: str, follow: bool, rank: int | None) -> None:
 
 
 def _print(event: Event) -> None:
-    print(event.time, event.level.upper(), text.printable(event.message), flush=True)
+    print(event.time, event.level.upper(), text.log_entry(event.message), flush=True)
 
 
-def _show_file(run_dir: Path, name: str, follow: bool) -> None:
-    """Of several nodes' files, the one that was written last."""
-    if not (files := list(run_dir.glob(f"nodes/*/{name}"))):
-        raise UsageError(f"{run_dir} has no nodes/*/{name}; is it a run directory?")
-    path = max(files, key=lambda file: file.stat().st_mtime)
+def _find_file(run_dir: Path, rank: int | None, wait: bool) -> Path | None:
+    """Of several nodes' files, the last one written. A rank has none until it has printed."""
+    if not any(run_dir.glob("nodes/*/traind.log")):
+        raise UsageError(f"{run_dir} has no nodes/*/traind.log; is it a run directory?")
+    pattern = "nodes/*/traind.log" if rank is None else f"nodes/*/rank-{rank}.log"
+    if not any(run_dir.glob(pattern)):
+        print(f"no rank {rank} has printed anything in {run_dir}", file=sys.stderr, flush=True)
+    while wait and not any(run_dir.glob(pattern)):
+        time.sleep(_POLL_SECONDS)
+    return max(run_dir.glob(pattern), key=lambda file: file.stat().st_mtime, default=None)
+
+
+def _show_file(path: Path, follow: bool) -> None:
     while True:
         with path.open(encoding="utf-8", errors="replace") as file:
             is_rotated = False

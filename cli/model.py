@@ -19,6 +19,9 @@ from traind.daemon.status import json_float
 def show_evaluation(
     file: Path, overrides: Sequence[str], wanted: str, split: str | None, as_json: bool
 ) -> None:
+    if split not in (None, "val", "test"):
+        hint = ". To evaluate on the training set, name it as data.test too" * (split == "train")
+        raise UsageError(f"--split takes val or test, not {split!r}{hint}")
     config = load_config(file, overrides)
     present = [name for name in ("val", "test") if getattr(config.settings.data, name)]
     splits = [name for name in present if split in (None, name)]

@@ -73,9 +73,8 @@ def show_metrics(target: str, names: Sequence[str], as_json: bool, as_csv: bool)
         print(json.dumps(reader.history(names[0]) if names else reader.metrics()))
     elif as_csv:
         header, *rows = _history_rows(reader, names or sorted(reader.metrics()))
-        # A spreadsheet would take a name that starts like a formula for one.
-        header = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in header]
-        csv.writer(sys.stdout, lineterminator="\n").writerows([header, *rows])
+        print(*map(text.csv_cell, header), sep=",")
+        csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
     elif names:
         header, *rows = _history_rows(reader, names)
         print(text.table([header, *([step, *map(text.number, rest)] for step, *rest in rows)]))
@@ -106,7 +105,9 @@ def show_checkpoints(target: str, as_json: bool) -> None:
             entry["id"],
             entry["step"],
             text.size(entry["bytes"]),
-            entry["reason"] + (", pinned" if entry["pinned"] else ""),
+            entry["reason"]
+            + ", pinned" * entry["pinned"]
+            + ", set aside" * entry.get("set_aside", 0),
             entry["created"],
         )
         for entry in answer["checkpoints"]
@@ -157,6 +158,6 @@ def _describe_status(status: Json) -> str:
     rows += [(f"rank {w['rank']}", f"pid {w['pid']} on {w['host']}") for w in status["workers"]]
     described = text.table(rows)
     if error := status["last_error"]:
-        described += f"\nlast error, at step {error['step']}: {error['message']}"
-        described += f"\n{error['traceback'].rstrip()}" if error["traceback"] else ""
-    return text.printable(described)
+        told = f"{error['message']}\n{error['traceback'] or ''}".rstrip()
+        described += f"\nlast error, at step {error['step']}: {text.log_entry(told)}"
+    return described

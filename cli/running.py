@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from traind.api.server import run_daemon
+from traind.cli import text
 from traind.cli.console import RunConsole
 from traind.core import process
 from traind.core.config.loading import Config
@@ -89,6 +90,12 @@ def _exit_if_stuck(departure: Departure) -> None:
     os._exit(EXIT_PREEMPTED)
 
 
+class _Entries(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = super().format(record)
+        return entry if record.name == "traind.output" else text.log_entry(entry)
+
+
 class _LogFile(logging.Handler):
     """Holds records back until the run has begun, so that a refused start writes nothing."""
 
@@ -113,5 +120,5 @@ class _LogFile(logging.Handler):
             self._files[path] = file = logging.handlers.RotatingFileHandler(
                 path, "a", _LOG_FILE_BYTES, 1, "utf-8", delay=True, errors="replace"
             )
-            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            file.setFormatter(_Entries("%(asctime)s %(levelname)s %(message)s"))
         return self._files[path]

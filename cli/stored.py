@@ -35,7 +35,7 @@ def verify_checkpoints(run_dir: Path) -> None:
     records = read_records(run_dir)
     damaged = dict(records.catalog.damaged)
     rows = [(identifier, "", f"DAMAGED: {cause}") for identifier, cause in damaged.items()]
-    for checkpoint in records.catalog.checkpoints:
+    for checkpoint in records.catalog.intact:
         verdict = "ok"
         try:
             verify_checkpoint(records.store, checkpoint.id)
@@ -51,13 +51,17 @@ def verify_checkpoints(run_dir: Path) -> None:
 
 
 def choose_checkpoint(catalog: Catalog, wanted: str) -> Checkpoint:
-    good = {checkpoint.id: checkpoint for checkpoint in catalog.checkpoints}
+    good = {checkpoint.id: checkpoint for checkpoint in catalog.intact}
     if wanted.partition(":")[0] == "best":
         return _best(catalog, wanted.partition(":")[2])
     if wanted == "latest":
-        candidates = [*good, *(catalog.damaged.keys() - catalog.set_aside)]
+        usable = (checkpoint.id for checkpoint in catalog.checkpoints)
+        candidates = [*usable, *(catalog.damaged.keys() - catalog.marked)]
         if not candidates:
-            raise TraindError("the run has no checkpoint yet")
+            aside = (
+                f", but for {', '.join(good)}, which a rollback has set aside" if good else " yet"
+            )
+            raise TraindError(f"the run has no checkpoint{aside}")
         wanted = max(candidates, key=commit_order)
     if wanted in catalog.damaged:
         raise _damaged(wanted, catalog.damaged[wanted])
@@ -90,7 +94,7 @@ def _best(catalog: Catalog, metric: str) -> Checkpoint:
 def _was_pruned(run_dir: Path, identifier: str) -> bool:
     """A running daemon may remove a checkpoint while it is being read."""
     catalog = read_records(run_dir).catalog
-    return identifier not in {*catalog.damaged, *(entry.id for entry in catalog.checkpoints)}
+    return identifier not in {*catalog.damaged, *(entry.id for entry in catalog.intact)}
 
 
 def _damaged(identifier: str, cause: str) -> TraindError:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def number(value: float | str) -> str:
@@ -24,7 +24,7 @@ def size(count: float) -> str:
 
 
 def pairs(values: Mapping[str, float | str]) -> str:
-    return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+    return "  ".join(f"{one_line(name)} {number(value)}" for name, value in values.items())
 
 
 def printable(text: str) -> str:
@@ -32,7 +32,23 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def log_entry(text: str) -> str:
+    """Its further lines are marked, so that none can pass for an entry of its own."""
+    return printable(text).replace("\n", "\n  | ")
+
+
+def csv_cell(text: str) -> str:
+    """Always one cell, and never a formula, also where a spreadsheet splits at `;` or a tab."""
+    if text.startswith(("\t", "\r")) or text.lstrip().startswith(tuple("=+-@")):
+        text = f"'{text}"
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
+
+
 def table(rows: Iterable[Sequence[object]]) -> str:
-    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

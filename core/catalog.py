@@ -55,6 +55,7 @@ class Checkpoint:
     created: str
     progress: Progress
     origin: Origin
+    journal_length: int
     lr_scale: float
     goodput: dict[str, float]
     files: frozenset[str]
@@ -73,13 +74,20 @@ class _DamageNote(BaseModel):
 class Catalog:
     """One thread changes a catalog. Others may read `checkpoints`, which is replaced whole."""
 
-    def __init__(self, store: Store, is_void: Callable[[str], bool] = lambda _: False) -> None:
+    def __init__(
+        self,
+        store: Store,
+        is_void: Callable[[str], bool] = lambda _: False,
+        set_aside: Collection[str] = (),
+    ) -> None:
         self._store = store
         self.checkpoints: list[Checkpoint] = []
-        """Oldest first."""
+        """Those that a resume may use, oldest first."""
+        self.set_aside: list[Checkpoint] = []
+        """Those that one of the daemon's own rollbacks has left behind, oldest first."""
         self.damaged: dict[str, str] = {}
         """The cause, by id."""
-        self.set_aside: set[str] = set()
+        self.marked: set[str] = set()
         """Those of the damaged that the store has a note about."""
         self._damaged_files: dict[str, frozenset[str]] = {}
         self.unswept: dict[str, int] = {}
@@ -99,13 +107,19 @@ class Catalog:
                 continue
             try:
                 if _DAMAGE_NOTE in names.get(identifier, ()):
-                    self.set_aside.add(identifier)
+                    self.marked.add(identifier)
                     note = documents.read(store, self._key(identifier, _DAMAGE_NOTE), _DamageNote)
                     raise DamageError(note.cause)
                 self._add(read_manifest(store, identifier))
             except DamageError as error:
-                if identifier in self.set_aside or not self._was_pruned(identifier):
+                if identifier in self.marked or not self._was_pruned(identifier):
                     self.damaged[identifier] = str(error)
+        self.arrange(set_aside)
+
+    @property
+    def intact(self) -> list[Checkpoint]:
+        """All that are not known to be damaged."""
+        return [*self.set_aside, *self.checkpoints]
 
     @property
     def newest(self) -> Checkpoint | None:
@@ -117,9 +131,16 @@ class Catalog:
         self._store.put(self._key(manifest.id, _MANIFEST), documents.encode(manifest))
         return self._add(manifest)
 
+    def arrange(self, set_aside: Collection[str]) -> None:
+        """From now on these are set aside, and no others."""
+        entries = sorted(self.intact, key=lambda entry: commit_order(entry.id))
+        self.set_aside = [entry for entry in entries if entry.id in set_aside]
+        self.checkpoints = [entry for entry in entries if entry.id not in set_aside]
+
     def forget(self, identifiers: Collection[str]) -> None:
         """Stop offering these checkpoints. The next `sweep` deletes them."""
-        self.unswept |= {c.id: c.progress.step for c in self.checkpoints if c.id in identifiers}
+        self.unswept |= {c.id: c.progress.step for c in self.intact if c.id in identifiers}
+        self.set_aside = [entry for entry in self.set_aside if entry.id not in identifiers]
         self.checkpoints = [entry for entry in self.checkpoints if entry.id not in identifiers]
 
     def abandon(self, identifiers: Collection[str]) -> None:
@@ -131,12 +152,12 @@ class Catalog:
         self.damaged[identifier] = cause
         self.forget([identifier])
 
-    def set_damaged_aside(self) -> None:
+    def mark_damaged(self) -> None:
         """Mark them for good. Their files stay, for whoever wants to look."""
-        for identifier in self.damaged.keys() - self.set_aside:
+        for identifier in self.damaged.keys() - self.marked:
             note = _DamageNote(cause=self.damaged[identifier])
             self._store.put(self._key(identifier, _DAMAGE_NOTE), documents.encode(note))
-            self.set_aside.add(identifier)
+            self.marked.add(identifier)
             self._write_index()
 
     def has_news(self) -> bool:
@@ -151,10 +172,10 @@ class Catalog:
         What later generations wrote is left alone, in case this daemon has slept through its end.
         """
         self._write_index()
-        needed = {self._key(entry.id, _MANIFEST) for entry in self.checkpoints}
-        needed.update(*(entry.files for entry in self.checkpoints))
+        needed = {self._key(entry.id, _MANIFEST) for entry in self.intact}
+        needed.update(*(entry.files for entry in self.intact))
         needed.update(*map(self._files_of_damaged, self.damaged))
-        whole = {entry.id for entry in self.checkpoints} | self.damaged.keys()
+        whole = {entry.id for entry in self.intact} | self.damaged.keys()
         unneeded = [
             match
             for key in self._store.list(_FOLDER)
@@ -189,6 +210,7 @@ class Catalog:
             created=manifest.created,
             progress=manifest.progress,
             origin=manifest.origin,
+            journal_length=manifest.journal_length,
             lr_scale=manifest.lr_scale,
             goodput=manifest.goodput,
             files=frozenset(manifest.files),
@@ -210,7 +232,7 @@ class Catalog:
             return set()
 
     def _write_index(self) -> None:
-        live = {entry.id for entry in self.checkpoints} | (self.damaged.keys() - self.set_aside)
+        live = {entry.id for entry in self.intact} | (self.damaged.keys() - self.marked)
         if live != self._indexed:
             try:
                 self._store.put(_INDEX, documents.encode(_Index(ids=sorted(live))))

@@ -4,25 +4,24 @@ Entries are numbered and created only if absent. A daemon that finds its next nu
 replaced by another, and must not write again.
 """
 
-import logging
+import contextlib
 import re
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from traind.core import documents
-from traind.core.catalog import commit_order
+from traind.core.catalog import Catalog, commit_order
 from traind.core.errors import DamageError, TraindError
 from traind.core.manifest import DeviceKind
 from traind.core.steering import Detour, Place, Steering
 from traind.core.store import Store
-
-log = logging.getLogger("traind")
 
 FOLDER = "journal"
 _READERS = 8
@@ -40,6 +39,10 @@ class FencedError(TraindError):
 
 class OvertakenError(FencedError):
     """The daemon before this one was still at work after this one had read the store."""
+
+
+class StoreLostError(FencedError):
+    """The store no longer has the run. To write on would make a new one, with half a journal."""
 
 
 class Failure(BaseModel):
@@ -97,23 +100,46 @@ class Resume(BaseModel):
     kind: Literal["resume", "stop"] = "resume"
 
 
+class Line(BaseModel):
+    """The run as it stood when a rollback left it."""
+
+    checkpoints: list[str] = []
+    """All that a resume could have used."""
+    history: int = 0
+    """The last segment of the metric history that the store had."""
+
+
 class Diversion(BaseModel):
     """The daemon's own rollback, after a divergence."""
 
     kind: Literal["divergence"] = "divergence"
     failed_step: int
     detour: Detour
-    abandoned: list[str]
+    abandoned: list[str] = []
+    """Only format version 1 gave checkpoints up here."""
+    set_aside: list[str] = []
+    """The checkpoints ahead of it. No resume uses them, and they can be returned to."""
+    line: Line = Line()
 
 
 class Rollback(BaseModel):
-    """One on request."""
+    """A return to a checkpoint, which may be one that was set aside."""
 
     kind: Literal["rollback"] = "rollback"
     checkpoint: str
     step: int
     lr_scale: float
     abandoned: list[str]
+    line: Line = Line()
+    undoes_detours: bool = False
+    """It is the daemon's own, to where the run had got to before rollbacks that did not help."""
+
+
+class LostEntries(BaseModel):
+    """The user has chosen to go on without what these entries recorded."""
+
+    kind: Literal["lost"] = "lost"
+    numbers: list[int]
 
 
 class Rescale(BaseModel):
@@ -156,6 +182,7 @@ Decision = (
     | Resume
     | Diversion
     | Rollback
+    | LostEntries
     | Rescale
     | Evaluate
     | Pin
@@ -174,6 +201,15 @@ class Entry(BaseModel):
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class _SetAside:
+    """All that it takes to go on from a checkpoint that was set aside."""
+
+    line: Line
+    steering: Steering
+    diversions: list[Diversion]
 
 
 class Journal:
@@ -196,22 +232,41 @@ class Journal:
         """How the last daemon ended, unless it was killed."""
         self.known_checkpoint: str | None = None
         """If it is set, the store must have this checkpoint or another."""
+        self.set_aside: dict[str, _SetAside] = {}
+        self.last_return: tuple[Rollback, int] | None = None
+        """If the last rollback took up an earlier line again, with that line's history segment."""
+        self._accepted_losses: set[int] = set()
         self._abandoned: set[str] = set()
         self._takeovers: list[tuple[int, tuple[int, ...]]] = []
 
-        matches = [match for match in map(_KEY.fullmatch, store.list(FOLDER)) if match]
-        self._next_number = int(matches[-1][1]) + 1 if matches else 1
+        numbers = [int(match[1]) for match in map(_KEY.fullmatch, store.list(FOLDER)) if match]
+        self.length = numbers[-1] if numbers else 0
+        """The number of the last entry that is in the store."""
+        self._last_found, self._wrote_last = self.length, False
+        self._readable: set[int] = set()
         with ThreadPoolExecutor(_READERS) as readers:
-            for entry in readers.map(self._read, (match[0] for match in matches)):
-                if entry:
+            for number, entry in zip(numbers, readers.map(self._read, numbers), strict=True):
+                if isinstance(entry, Entry):
+                    self._readable.add(number)
                     self._apply(entry)
 
-    def _read(self, key: str) -> Entry | None:
+    def _read(self, number: int) -> Entry | DamageError:
         try:
-            return documents.read(self._store, key, Entry)
+            return documents.read(self._store, _key(number), Entry)
         except DamageError as error:
-            log.warning("%s; the decision that it recorded is lost", error)
-            return None
+            return error
+
+    def catalog(self) -> Catalog:
+        """The store's checkpoints, as this journal judges them."""
+        return Catalog(self._store, self.is_void, self.set_aside.keys())
+
+    def losses(self, least_length: int) -> dict[int, DamageError]:
+        """The entries that are missing or damaged, of a journal known to have been this long."""
+        suspects = set(range(1, max(self.length, least_length) + 1))
+        suspects -= self._readable | self._accepted_losses
+        # Read again, since a running daemon may have added one after the listing.
+        found = {number: self._read(number) for number in sorted(suspects)}
+        return {number: error for number, error in found.items() if isinstance(error, DamageError)}
 
     def _apply(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -226,15 +281,15 @@ class Journal:
                 self.pause = event if isinstance(event, Pause) else None
             case Diversion():
                 self._abandoned.update(event.abandoned)
-                self.diversions.append(event)
-                self.known_checkpoint = None
+                self._put_aside(event.set_aside, event.line)
+                self.diversions = [*self.diversions, event]
+                self.known_checkpoint = self.last_return = None
                 self.steering = self.steering.diverted(event.detour)
             case Rollback():
-                self._abandoned.update(event.abandoned)
-                self.diversions = [
-                    each for each in self.diversions if each.detour.step <= event.step
-                ]
-                self.steering = self.steering.returned(event.step, event.lr_scale)
+                self._return(event)
+            case LostEntries():
+                self._accepted_losses.update(event.numbers)
+                self.length = max(self.length, *event.numbers)  # they are never used again
             case Rescale():
                 self.steering = self.steering.scaled(event.step, event.scale)
             case Evaluate():
@@ -245,6 +300,29 @@ class Journal:
             case End():
                 self.last_end, self.known_checkpoint = event, event.newest or self.known_checkpoint
                 self.pause = None if event.state == "finished" else self.pause
+
+    def _put_aside(self, identifiers: Iterable[str], line: Line) -> None:
+        memory = _SetAside(line, self.steering, self.diversions)
+        self.set_aside.update(dict.fromkeys(identifiers, memory))
+
+    def _return(self, event: Rollback) -> None:
+        now = _SetAside(event.line, self.steering, self.diversions)
+        then = self.set_aside.get(event.checkpoint, now)
+        order = commit_order(event.checkpoint)
+        ancestors = {each for each in then.line.checkpoints if commit_order(each) <= order}
+        self._put_aside(set(event.line.checkpoints) - ancestors, event.line)
+        for identifier in (*ancestors, *event.abandoned):
+            self.set_aside.pop(identifier, None)
+        self._abandoned.update(event.abandoned)
+
+        steering = then.steering.returned(event.step, event.lr_scale)
+        if event.undoes_detours:  # a scale that the user has set meanwhile stays
+            detours = tuple(detour for detour in steering.detours if detour.step < event.step)
+            steering = replace(steering, detours=detours, scales=now.steering.scales)
+        self.steering = steering
+        self.diversions = [each for each in then.diversions if each.detour in steering.detours]
+        takes_up_line = event.undoes_detours or then is not now
+        self.last_return = (event, then.line.history) if takes_up_line else None
 
     def is_void(self, checkpoint: str) -> bool:
         """Whether a rollback abandoned it, or a daemon committed it after it had been replaced."""
@@ -264,6 +342,7 @@ class Journal:
         """Make all entries durable, and raise `FencedError` if another daemon has taken over."""
         if self._unwritten:
             self.outer_fence()
+            self._check_store()
         while self._unwritten:
             data = documents.encode(self._unwritten[0])
             try:
@@ -271,13 +350,15 @@ class Journal:
             except FileExistsError:
                 if self._store.get(self._next_key) != data:  # else an earlier try got through
                     raise self._fenced() from None
-            self._next_number += 1
+            self.length += 1
+            self._last_found, self._wrote_last = self.length, True
             self._unwritten.popleft()
         self.check_fence()
 
     def check_fence(self) -> None:
         """It only reads, so it works on a full disk."""
         self.outer_fence()
+        self._check_store()
         try:
             found = self._store.get(self._next_key)
         except FileNotFoundError:
@@ -285,9 +366,24 @@ class Journal:
         if self._daemon.encode() not in found:
             raise self._fenced()
 
+    def _check_store(self) -> None:
+        """The last entry must still be there, and be ours if we wrote it."""
+        with contextlib.suppress(FileNotFoundError):
+            found = self._store.get(_key(self._last_found)) if self._last_found else b""
+            if not self._wrote_last or self._daemon.encode() in found:
+                return
+        raise StoreLostError(
+            f"the store {self._store.location()} has vanished, or has been replaced. Bring it "
+            "back, or name its new place, and run the command again"
+        )
+
     @property
     def _next_key(self) -> str:
-        return f"{FOLDER}/{self._next_number:010d}.json"
+        return _key(self.length + 1)
 
     def _fenced(self) -> FencedError:
         return FencedError(f"another traind has taken over the store {self._store.location()}")
+
+
+def _key(number: int) -> str:
+    return f"{FOLDER}/{number:010d}.json"

@@ -101,6 +101,8 @@ class Manifest(BaseModel):
     reason: str
     progress: Progress
     origin: Origin
+    journal_length: int = 1
+    """The journal had this many entries by then, which shows a loss of its last ones."""
     lr_scale: float = 1.0
     metadata: dict[str, Any] = {}
     goodput: dict[str, float]

@@ -36,6 +36,8 @@ class Plan:
 
     run_id: str
     accept_changes: bool
+    accepted: Origin | None
+    """What the run has trained with last. A rollback may lead to state from before a change."""
     resume: FromCheckpoint | FromMemory | None
     paused: bool
     steering: Steering
@@ -142,7 +144,7 @@ class Ready:
 
     progress: Progress
     notes: tuple[str, ...]
-    device: DeviceKind
+    origin: Origin
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Progress:
     skipped_batches: int = 0
     bad_streak: int = 0
     """Batches in a row whose loss or gradient was not finite."""
+    streak_position: int | None = None
+    """Where in this epoch they began, if they have changed nothing but these counters."""
     floor_step: int = 0
     """Where the run was last extended or changed, or the first step after `init_from`. It has a
     checkpoint, and a rollback goes no further back."""

@@ -22,15 +22,24 @@ def is_milestone_epoch(progress: Progress, policy: CheckpointConfig) -> bool:
     return progress.position == 0 and is_multiple(progress.epoch, policy.keep_every_epochs)
 
 
+def furthest_first(checkpoints: Sequence[Progress]) -> list[int]:
+    """Their indices. Of two at one step, that which has passed over less data comes first."""
+
+    def reach(index: int) -> tuple[int, int, int]:
+        return checkpoints[index].step, -checkpoints[index].skipped_batches, index
+
+    return sorted(range(len(checkpoints)), key=reach, reverse=True)
+
+
 def kept(
     checkpoints: Sequence[Progress], policy: CheckpointConfig, rollback_reach: int
 ) -> set[int]:
     """The indices to keep among `checkpoints`, which are oldest first.
 
-    Beside the newest, the best and the milestones, keep a base from which any rollback can replay
-    to its target, which lies at most `rollback_reach` steps back, and the checkpoint that will be
-    the next base. Step 0 needs none, since it can be built again. Where there is none that early,
-    keep the oldest: that it has no parent shows that none was lost.
+    Beside the newest, the best, the milestones and the furthest, keep a base from which any
+    rollback can replay to its target, which lies at most `rollback_reach` steps back, and the
+    checkpoint that will be the next base. Step 0 needs none, since it can be built again. Where
+    there is none that early, keep the oldest: that it has no parent shows that none was lost.
     """
     indices = range(len(checkpoints))
     keep = set(indices[-policy.keep_last :])
@@ -41,6 +50,7 @@ def kept(
     keep.update(by_step.values(), by_epoch.values())
     if checkpoints and not checkpoints[-1].finished:
         newest = checkpoints[-1]
+        keep.update(furthest_first(checkpoints)[:1])
         line = max(0, newest.step - rollback_reach) // BASE_SPACING * BASE_SPACING
         for limit in (line, line + BASE_SPACING):
             limit = max(limit, newest.floor_step)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import json
 import os
 import secrets
@@ -25,6 +26,13 @@ class Address:
     url: str
     pid: int
     run_id: str
+    daemon: str | None = None
+    """Tells this daemon from that of a copy of the run, which has the same id and token."""
+
+
+@functools.cache
+def daemon_id() -> str:
+    return secrets.token_hex(8)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class RunDirectory:
         self.default_store = str(self.path / _DEFAULT_STORE)
         self._address_files = (self.path / "api.json", self.node / "api.json")
         self.link_file = self.path / "run.json"
+        self._goodput_file = self.node / "goodput.json"
         self._lock_file = self.node / "lock"
         self._published: Address | None = None
 
@@ -121,11 +130,14 @@ class RunDirectory:
 
     def addresses(self) -> list[Address]:
         """The leader's, and this node's: the leader may listen on its own loopback only."""
-        return [address for address in map(_read_address, self._address_files) if address]
+        own = (file for file in self._address_files if not self._is_copied(file))
+        return [address for address in map(_read_address, own) if address]
 
     def node_elsewhere(self) -> str | None:
         """The other machine whose daemon has published its address here, and may be running."""
-        address = self.address()
+        address, home = self.address(), self._home_in(self._address_files[0])
+        if home and home["path"] != self._home()["path"] and not self.addresses():
+            return None  # this is a copy
         files = self.path.glob("nodes/*/api.json") if address else []
         names = [file.parent.name for file in files if _read_address(file) == address]
         return names[0] if names and self.node.name not in names else None
@@ -133,7 +145,40 @@ class RunDirectory:
     def publish(self, address: Address, leads: bool) -> None:
         self._published = address
         for file in self._address_files[0 if leads else 1 :]:
-            write_file(file, json.dumps(asdict(address)).encode() + b"\n")
+            write_file(file, json.dumps(asdict(address) | {"home": self._home()}).encode() + b"\n")
+
+    def original(self) -> Path | None:
+        """The run directory that this is a copy of, if they share a store."""
+        link = self.store_link()
+        if link is None or Path(link.store).is_relative_to(self.path):
+            return None
+        home = Path((_read_object(self.link_file, "home") or {}).get("home", self.path))
+        theirs = RunDirectory(home).store_link()
+        is_shared = theirs is not None and (theirs.run_id, theirs.store) == (
+            link.run_id,
+            link.store,
+        )
+        return home if is_shared and not home.samefile(self.path) else None
+
+    def _home(self) -> dict[str, Any]:
+        """What a copy of this directory does not have in common with it."""
+        found = self.path.stat()
+        where = {"host": socket.gethostname(), "path": str(self.path.resolve())}
+        return where | {"device": found.st_dev, "inode": found.st_ino}
+
+    @staticmethod
+    def _home_in(file: Path) -> dict[str, Any] | None:
+        home: dict[str, Any] | None = (_read_object(file, "home") or {}).get("home")
+        return home
+
+    def _is_copied(self, file: Path) -> bool:
+        """Whether a daemon wrote this file into another directory."""
+        if (home := self._home_in(file)) is None:
+            return False
+        same = {key for key, value in self._home().items() if home.get(key) == value}
+        if "host" in same:
+            return not ("path" in same or same >= {"device", "inode"})
+        return "inode" not in same  # another machine or container may mount it anywhere
 
     def store_link(self) -> StoreLink | None:
         members = _read_object(self.link_file, "run_id", "store")
@@ -144,16 +189,30 @@ class RunDirectory:
         return StoreLink(members["run_id"], location, members.get("generation", 0))
 
     def link_store(self, link: StoreLink) -> None:
-        if link != self.store_link():
-            # A store inside is named by a relative path, so that the directory can be moved.
-            store = link.store.removeprefix(f"{self.path}/")
-            text = json.dumps(asdict(link) | {"store": store})
-            write_file(self.link_file, text.encode() + b"\n")
+        # A store inside is named by a relative path, so that the directory can be moved.
+        members = asdict(link) | {"store": link.store.removeprefix(f"{self.path}/")}
+        if members["store"] == link.store:  # one outside is shared by any copy of the directory
+            members["home"] = str(self.path)
+        if members != _read_object(self.link_file):
+            write_file(self.link_file, json.dumps(members).encode() + b"\n")
+
+    def note_shown_goodput(self, run_id: str, totals: dict[str, float]) -> None:
+        """Keeps Prometheus's counters from falling if this daemon is killed. It is not synced."""
+        with contextlib.suppress(OSError):
+            draft = self._goodput_file.with_suffix(f".{secrets.token_hex(4)}")
+            draft.write_text(json.dumps({run_id: totals}))
+            draft.replace(self._goodput_file)
+
+    def shown_goodput(self, run_id: str) -> dict[str, float]:
+        totals: dict[str, float] = (_read_object(self._goodput_file) or {}).get(run_id, {})
+        return totals
 
 
 def _read_address(file: Path) -> Address | None:
     members = _read_object(file, "url", "pid", "run_id")
-    return Address(members["url"], members["pid"], members["run_id"]) if members else None
+    if members is None:
+        return None
+    return Address(members["url"], members["pid"], members["run_id"], members.get("daemon"))
 
 
 def _read_object(file: Path, *names: str) -> dict[str, Any] | None:

@@ -78,15 +78,21 @@ class FolderStore:
     def __init__(self, root: Path, reads_once: bool = False) -> None:
         """`reads_once`: no other process on this machine is about to read the same tensors."""
         self._root, self._read = root, read_once if reads_once else read_into
+        self._has_existed = False
+        self._refuse_if_vanished()
 
     def location(self, key: str = "") -> str:
         return str(self._path(key))
 
     def put(self, key: str, data: Bytes) -> None:
+        self._refuse_if_vanished()
         write_file(self._path(key), data)
+        self._has_existed = True
 
     def create(self, key: str, data: Bytes) -> None:
+        self._refuse_if_vanished()
         create_file(self._path(key), data)
+        self._has_existed = True
 
     def get(self, key: str) -> bytes:
         return with_retries(self._path(key).read_bytes)
@@ -119,6 +125,13 @@ class FolderStore:
         for parent, _, _ in os.walk(self._path(folder), topdown=False):
             with contextlib.suppress(OSError):
                 Path(parent).rmdir()
+
+    def _refuse_if_vanished(self) -> None:
+        """A write would make the folder again, and that would pass for the store."""
+        exists = os.path.isdir(self._root)  # noqa: PTH112 (Path's raises if it may not look)
+        if self._has_existed and not exists:
+            raise OSError(f"{self._root} has vanished")
+        self._has_existed = exists
 
     def _remove(self, path: Path) -> None:
         try:

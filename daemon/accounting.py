@@ -31,6 +31,19 @@ class Goodput:
         self.spend(self.activity)
         self.activity = activity
 
+    def break_down(self) -> None:
+        """The ranks have failed, so the step that they were in counts as part of the recovery."""
+        self.spend("recovering" if self._is_in_a_step else self.activity)
+        self.activity = "recovering"
+
+    @property
+    def _is_in_a_step(self) -> bool:
+        return self.activity in ("useful", "replayed")
+
+    def settled(self) -> dict[str, float]:
+        """These never fall. They leave out the step in progress, whose use only its end shows."""
+        return dict(self._seconds) if self._is_in_a_step else self.totals()
+
     def totals(self) -> dict[str, float]:
         ongoing = self._seconds[self.activity] + self._clock() - self._since
         return {**self._seconds, self.activity: ongoing}

@@ -138,6 +138,8 @@ class Attempt:
             self._watchdog.heard()
         match message:
             case m.Advanced(progress, metrics, samples, blocked_seconds):
+                if run.goodput.activity not in ("useful", "replayed"):
+                    run.goodput.switch("useful")
                 run.goodput.spend("blocked", at_most=blocked_seconds)
                 self._on_advance(progress, metrics, samples)
             case m.Beat(phase, waiting):
@@ -164,9 +166,10 @@ class Attempt:
                 run.workers[rank] = pid
             case m.Compiling(has_begun):
                 self._watchdog.compiles(rank, has_begun)
-            case m.Ready(progress, notes, device):
-                if run.records.journal.device != device:
-                    run.records.record(UsesDevice(device=device))
+            case m.Ready(progress, notes, origin):
+                run.origin = origin
+                if run.records.journal.device != origin.device:
+                    run.records.record(UsesDevice(device=origin.device))
                 self._on_ready(progress, notes)
             case m.Signalled(name, reached):
                 run.lose_soon(run.roster.host_of(reached), f"{name} reached a rank")

@@ -170,6 +170,7 @@ class Checkpointer:
                 reason=reason,
                 progress=staged.progress,
                 origin=staged.origin,
+                journal_length=records.journal.length,
                 lr_scale=scale,
                 metadata=staged.origin.config.get("checkpoint", {}).get("metadata", {}),
                 goodput=goodput,
@@ -191,13 +192,26 @@ class Checkpointer:
         checkpoints, settings = self._records.catalog.checkpoints, self._run.config.settings
         progress = [*(checkpoint.progress for checkpoint in checkpoints), *coming]
         kept = retention.kept(progress, settings.checkpoint, rollback_reach(settings.recovery))
-        wish = self._run.wanted_return
-        held = self._records.journal.pins | {wish and wish.target.id}
+        held = self._held(progress[-1].step if progress else 0)
         return [each for index, each in enumerate(checkpoints) if index in kept or each.id in held]
+
+    def _held(self, step: int) -> set[str]:
+        """Those that no policy may prune once the run is at `step`.
+
+        Until it has got past all that was set aside, it may yet return to any of that line.
+        """
+        journal, wish = self._records.journal, self._run.wanted_return
+        held = {*journal.pins, *([wish.target.id] if wish else [])}
+        set_aside = self._records.catalog.set_aside
+        if any(each.progress.step >= step for each in set_aside):
+            held.update(*(journal.set_aside[each.id].line.checkpoints for each in set_aside))
+        return held
 
     def _forget_old(self) -> None:
         catalog = self._records.catalog
-        catalog.forget({c.id for c in catalog.checkpoints} - {c.id for c in self._kept()})
+        kept = self._kept()
+        staying = {each.id for each in kept} | self._held(kept[-1].progress.step)
+        catalog.forget({each.id for each in catalog.intact} - staying)
 
     async def _sweep(self) -> None:
         async with self._turn:

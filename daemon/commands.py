@@ -5,12 +5,12 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from traind.core.errors import BusyError, ConflictError, TraindError
 from traind.core.journal import Command, CommandEnded, CommandKind, Pause, Resume, now
 from traind.daemon import curation
-from traind.daemon.orders import Answer, Orders
+from traind.daemon.orders import EVALUATION_NEEDS_THE_DEVICE, Answer, Orders
 from traind.daemon.run import ReturnWish, Run
 
 log = logging.getLogger("traind")
@@ -18,6 +18,12 @@ log = logging.getLogger("traind")
 _KEPT_COMMANDS = 10_000
 _MOST_PENDING = 1000
 _RECORDING_SECONDS = 2.0
+
+
+class _Effect(NamedTuple):
+    step: int
+    checkpoint: str | None = None
+    """The one that has the run's state after the command."""
 
 
 class Commands:
@@ -81,7 +87,7 @@ class Commands:
         if self._run.config.settings.data.val is None:
             raise ConflictError("cannot evaluate: the config has no data.val")
         if self._run.is_released:
-            raise ConflictError("cannot evaluate: the pause has freed the device")
+            raise ConflictError(EVALUATION_NEEDS_THE_DEVICE)
         return self._start("evaluate", self._obeyed(self._orders.issue("evaluate")))
 
     def rollback(self, identifier: str) -> Command:
@@ -98,10 +104,10 @@ class Commands:
         self._refuse_if_ending("pin a checkpoint")
         target = curation.find_checkpoint(self._run.records, identifier)
 
-        async def effect() -> int:
+        async def effect() -> _Effect:
             await curation.pin(self._run.records, target, pinned)
             await self._make_durable()
-            return target.progress.step
+            return _Effect(target.progress.step)
 
         return self._start("pin" if pinned else "unpin", effect(), checkpoint=identifier)
 
@@ -119,7 +125,9 @@ class Commands:
         if len(self._tasks) >= _MOST_PENDING and verb != "stop":
             raise BusyError(f"cannot {verb}: {_MOST_PENDING} commands are pending")
 
-    def _start(self, kind: CommandKind, effect: Coroutine[Any, Any, int], **about: Any) -> Command:
+    def _start(
+        self, kind: CommandKind, effect: Coroutine[Any, Any, _Effect], **about: Any
+    ) -> Command:
         command = Command(id=secrets.token_hex(8), kind=kind, time=now(), **about)
         self._known[command.id] = command
         if len(self._known) > _KEPT_COMMANDS:
@@ -128,16 +136,18 @@ class Commands:
         self._run.wake()
         return command
 
-    async def _follow(self, command: Command, effect: Coroutine[Any, Any, int]) -> None:
+    async def _follow(self, command: Command, effect: Coroutine[Any, Any, _Effect]) -> None:
         result = command.model_copy()
         try:
             try:
-                result.step, result.state = await effect, "done"
+                result.step, saved = await effect
+                result.state, result.checkpoint = "done", result.checkpoint or saved
             except (TraindError, asyncio.CancelledError) as error:
                 result.state, result.error = "failed", str(error) or "the run ended first"
             await self._record(result)
         finally:
             command.state, command.step, command.error = result.state, result.step, result.error
+            command.checkpoint = result.checkpoint
             del self._tasks[command.id]
 
     async def _record(self, command: Command) -> None:
@@ -160,12 +170,12 @@ class Commands:
         flushing.add_done_callback(lambda done: done.cancelled() or done.exception())
         return flushing
 
-    async def _obeyed(self, order: asyncio.Future[Answer]) -> int:
+    async def _obeyed(self, order: asyncio.Future[Answer]) -> _Effect:
         step = (await order).step
         await self._make_durable()
-        return step
+        return _Effect(step)
 
-    async def _returned(self, wish: ReturnWish) -> int:
+    async def _returned(self, wish: ReturnWish) -> _Effect:
         run = self._run
         try:
             await curation.check_intact(run.records, wish.target)
@@ -178,36 +188,39 @@ class Commands:
         if wish.error:
             raise wish.error
         await self._make_durable()
-        return wish.target.progress.step
+        return _Effect(wish.target.progress.step)
 
-    async def _checkpointed(self, order: asyncio.Future[Answer]) -> int:
+    async def _checkpointed(self, order: asyncio.Future[Answer]) -> _Effect:
         if (await order).nothing_to_save:
             raise TraindError("there is nothing to save: the ranks have not taken a step")
         return await self._saved(order)
 
-    async def _saved(self, order: asyncio.Future[Answer]) -> int:
+    async def _saved(self, order: asyncio.Future[Answer]) -> _Effect:
         answer = await order
-        if answer.saving:
+        saved = (
             await asyncio.shield(answer.saving)
-        return answer.step
+            if answer.saving
+            else self._run.records.catalog.newest
+        )
+        return _Effect(answer.step, saved.id if saved else None)
 
-    async def _paused(self, order: asyncio.Future[Answer]) -> int:
+    async def _paused(self, order: asyncio.Future[Answer]) -> _Effect:
         run = self._run
         try:
             await self._make_durable()
-            step = await self._saved(order)
+            effect = await self._saved(order)
         except TraindError as error:
             raise TraindError(f"the run pauses, but {error}") from None
         if run.records.journal.pause and not run.leaving:
             await run.until(lambda: not run.is_released or not run.workers)
-        return step
+        return effect
 
-    async def _resumed(self, order: asyncio.Future[Answer] | None) -> int:
+    async def _resumed(self, order: asyncio.Future[Answer] | None) -> _Effect:
         if self._run.records.is_claimed:  # also when repeated: the first may not have been recorded
             await self._make_durable()
-        return (await order).step if order else self._run.progress.step
+        return _Effect((await order).step if order else self._run.progress.step)
 
-    async def _stopped(self) -> int:
+    async def _stopped(self) -> _Effect:
         run = self._run
         with contextlib.suppress(TraindError):  # the outcome says whether the store works
             await self._make_durable()
@@ -216,7 +229,7 @@ class Commands:
             cause = f": {run.last_error.message}" if run.last_error else ""
             raise TraindError(f"the run ended as {run.outcome}{cause}")
         newest = run.records.catalog.newest
-        return newest.progress.step if newest else 0
+        return _Effect(newest.progress.step, newest.id) if newest else _Effect(0)
 
     async def _make_durable(self) -> None:
         try:

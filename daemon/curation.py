@@ -5,13 +5,21 @@ import secrets
 from pathlib import Path
 
 from traind.core.catalog import Checkpoint, commit_order, verify_checkpoint
-from traind.core.errors import ConflictError, DamageError, NotFoundError, TraindError, UsageError
+from traind.core.errors import (
+    ConflictError,
+    DamageError,
+    NotFoundError,
+    StoreError,
+    TraindError,
+    UsageError,
+)
 from traind.core.journal import Command, CommandEnded, CommandKind, End, Pin, Rollback, now
+from traind.daemon.history.segments import points_as_of
 from traind.daemon.records import Records, read_records, run_apart
 
 
 def find_checkpoint(records: Records, identifier: str) -> Checkpoint:
-    checkpoints = records.catalog.checkpoints
+    checkpoints = records.catalog.intact
     if found := next((each for each in checkpoints if each.id == identifier), None):
         return found
     kept = ", ".join(each.id for each in checkpoints[-20:]) or "none"
@@ -20,7 +28,7 @@ def find_checkpoint(records: Records, identifier: str) -> Checkpoint:
 
 def abandoned_by(records: Records, target: Checkpoint) -> list[str]:
     catalog = records.catalog
-    known = [*(each.id for each in catalog.checkpoints), *catalog.damaged, *catalog.unswept]
+    known = [*(each.id for each in catalog.intact), *catalog.damaged, *catalog.unswept]
     later = [other for other in known if commit_order(other) > commit_order(target.id)]
     if pinned := [other for other in later if other in records.journal.pins]:
         raise ConflictError(f"a rollback would delete {', '.join(pinned)}; unpin it first")
@@ -35,15 +43,55 @@ async def check_intact(records: Records, target: Checkpoint) -> None:
         raise TraindError(f"checkpoint {target.id} cannot be used: {error}") from None
 
 
-async def go_back(records: Records, target: Checkpoint) -> None:
-    """No checkpoint may be in the middle of being written."""
-    find_checkpoint(records, target.id)  # a divergence may have given it up meanwhile
-    step, abandoned = target.progress.step, abandoned_by(records, target)
+async def go_back(records: Records, target: Checkpoint, undoes_detours: bool = False) -> None:
+    """No checkpoint may be in the middle of being written.
+
+    On the user's request the later checkpoints are deleted. The daemon, which only ever
+    `undoes_detours`, sets them aside.
+    """
+    find_checkpoint(records, target.id)  # it may have been found damaged meanwhile
+    abandoned = [] if undoes_detours else abandoned_by(records, target)
+    if undoes_detours or target.id in records.journal.set_aside:
+        try:
+            await records.flush()  # its curves are put together from the store's history
+        except OSError as error:
+            raise StoreError(f"cannot write to the store: {error}") from None
     records.record(
-        Rollback(checkpoint=target.id, step=step, lr_scale=target.lr_scale, abandoned=abandoned)
+        Rollback(
+            checkpoint=target.id,
+            step=target.progress.step,
+            lr_scale=target.lr_scale,
+            abandoned=abandoned,
+            line=records.line,
+            undoes_detours=undoes_detours,
+        )
     )
     await records.in_thread(lambda: records.catalog.abandon(abandoned))
-    records.rewind(step)
+    await records.rearrange()
+    await restore_curves(records)
+    records.rewind(target.progress.step)
+
+
+async def restore_curves(records: Records) -> None:
+    """After a return to an earlier line, make its metrics the history again, unless that is done.
+
+    Each daemon calls this as it starts, in case the last was killed just after its decision.
+    """
+    if records.journal.last_return is None:
+        return
+    rollback, segment = records.journal.last_return
+    target = next((each for each in records.catalog.intact if each.id == rollback.checkpoint), None)
+    if target is None or records.history.written > rollback.line.history:
+        return
+    try:
+        fork, points = await asyncio.to_thread(
+            points_as_of, records.store, segment, rollback.line.history, target.progress
+        )
+    except OSError as error:
+        raise StoreError(f"cannot read the metric history: {error}") from None
+    records.rewind(fork)
+    for step in sorted(points):
+        records.add_metrics(step, points[step])
 
 
 async def pin(records: Records, target: Checkpoint, pinned: bool) -> None:
@@ -56,6 +104,7 @@ def curate_stored(path: Path, kind: CommandKind, identifier: str) -> Command:
 
     async def work(records: Records) -> Command:
         target, end = find_checkpoint(records, identifier), records.last_end
+        await restore_curves(records)
         command = Command(id=secrets.token_hex(8), kind=kind, time=now(), checkpoint=identifier)
         command.state, command.step = "done", target.progress.step
         end = end or End(state="preempted", restarts=0, goodput=records.goodput, error=None)
@@ -76,10 +125,17 @@ def curate_stored(path: Path, kind: CommandKind, identifier: str) -> Command:
         return command
 
     directory = read_records(path).directory
+    if original := directory.original():
+        raise UsageError(
+            f"{path} is a copy of {original}, and both name the same store. To change that run, "
+            f"name {original}. To branch, copy the store too, and set checkpoint.store to the copy"
+        )
     if node := directory.node_elsewhere():
         raise UsageError(
             f"a daemon on {node} may be running {path}, and does not answer here. Run this command "
             f"there, or if that daemon is gone, delete {path / 'api.json'}"
         )
     with directory.locked():
-        return run_apart(work(read_records(path)))
+        records = read_records(path)
+        records.refuse_losses()
+        return run_apart(work(records))

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from traind.core.config.loading import Config
 from traind.core.errors import EXIT_PREEMPTED, StoreError, TraindError
-from traind.core.journal import FencedError
-from traind.core.rundir import Address, RunDirectory, StoreLink
+from traind.core.journal import FencedError, StoreLostError
+from traind.core.rundir import Address, RunDirectory, StoreLink, daemon_id
 from traind.core.store import open_store
 from traind.daemon.cluster.election import Election, Ended, Follow, Lead
 from traind.daemon.cluster.follower import Follower
@@ -124,6 +124,8 @@ class Daemon:
         """Returns `None` if another daemon has had a say since, and this one must start anew."""
         if (records := await self._read_store(lead)) is None:
             return None
+        if records.is_empty and self.pulse and self.pulse.is_stored:
+            raise StoreLostError(f"the store {self._store} has vanished. Bring it back to resume")
         if lead:
             log.info("node %s leads", self._place.name)
             records.journal.outer_fence = lead.lease.check
@@ -131,7 +133,7 @@ class Daemon:
         leader = Leader(run, self._node)
         self.run, self._commands = run, Commands(run, leader.orders)
         serve_http = on_lead(run, self._commands)
-        address = Address(self._url, os.getpid(), records.run_id)
+        address = Address(self._url, os.getpid(), records.run_id, daemon_id())
         _writing(lambda: self.directory.publish(address, leads=True))
         gate = None
         if lead:
@@ -154,9 +156,13 @@ class Daemon:
 
     async def _read_store(self, lead: Lead | None) -> Records | None:
         """It may take long. The API answers meanwhile, and the other nodes must not give up."""
-        reading = asyncio.ensure_future(
-            asyncio.to_thread(open_records, self.directory, self._store)
-        )
+
+        def read() -> Records:
+            records = open_records(self.directory, self._store)
+            records.refuse_losses(accept=self._accept_changes)
+            return records
+
+        reading = asyncio.ensure_future(asyncio.to_thread(read))
         if lead is None:
             return await reading
         beat = self.config.settings.cluster.node_timeout_seconds / BEATS_IN_A_TIMEOUT
@@ -185,7 +191,8 @@ class Daemon:
             run_id = pulse.address.run_id
             with contextlib.suppress(OSError):  # these are for clients, and training needs neither
                 is_shared = self.directory.address() == pulse.address
-                self.directory.publish(Address(self._url, os.getpid(), run_id), not is_shared)
+                own = Address(self._url, os.getpid(), run_id, daemon_id())
+                self.directory.publish(own, not is_shared)
                 if pulse.is_stored and not is_shared:
                     self.directory.link_store(StoreLink(run_id, self._store))
 

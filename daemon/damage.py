@@ -1,4 +1,4 @@
-"""Checks a checkpoint that the run is about to rely on, and sets a damaged one aside."""
+"""Checks a checkpoint that the run is about to rely on, and takes a damaged one out of use."""
 
 from traind.core.catalog import Checkpoint, verify_checkpoint
 from traind.core.errors import DamageError, StoreError
@@ -9,13 +9,13 @@ async def is_intact(run: Run, checkpoint: Checkpoint) -> bool:
     try:
         await run.records.in_thread(lambda: verify_checkpoint(run.records.store, checkpoint.id))
     except DamageError as error:
-        await set_aside(run, checkpoint.id, str(error))
+        await note_damage(run, checkpoint.id, str(error))
         return False
     except OSError as error:
         raise StoreError(f"cannot read checkpoint {checkpoint.id}: {error}") from None
     return True
 
 
-async def set_aside(run: Run, identifier: str, cause: str) -> None:
+async def note_damage(run: Run, identifier: str, cause: str) -> None:
     await run.records.in_thread(lambda: run.records.catalog.found_damaged(identifier, cause))
-    run.note_failure("damage", f"checkpoint {identifier} is damaged and set aside: {cause}")
+    run.note_failure("damage", f"checkpoint {identifier} is damaged, and is not used: {cause}")

@@ -1,9 +1,11 @@
-"""Takes a diverged run back to where `plan_rollback` says."""
+"""Takes a diverged run back to where `plan_rollback` says. It deletes no checkpoint."""
 
+from traind.core.catalog import Checkpoint
 from traind.core.errors import StoreError, TraindError
 from traind.core.journal import Diversion
 from traind.core.messages import Diverged
-from traind.core.retention import BASE_SPACING
+from traind.core.retention import BASE_SPACING, furthest_first
+from traind.daemon.curation import go_back
 from traind.daemon.damage import is_intact
 from traind.daemon.leader import Leader
 from traind.daemon.rollback import plan_rollback
@@ -12,46 +14,74 @@ from traind.daemon.run import Run
 
 async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:
     """A run that has to leave first is not rolled back. The next daemon meets the same batch."""
-    records, recovery, failed = run.records, run.config.settings.recovery, diverged.progress
-    cause = f"after step {failed.step} {diverged.cause}"
     if diverged.action == "fail":
-        raise run.fail("divergence", TraindError(cause))
-    detour = plan_rollback(failed, records.journal.diversions, recovery)
-    if detour is None:
-        cause += f"; {recovery.max_rollbacks} rollbacks did not help"
-        raise run.fail("divergence", TraindError(cause))
+        raise run.fail("divergence", TraindError(_cause(diverged)))
     run.phase = "recovering"
     run.goodput.switch("recovering")
-    await leader.checkpointer.settle()
-
-    bases = [entry for entry in records.catalog.checkpoints if entry.progress.step <= detour.step]
-    # The first weights can be built again, but not those of `init_from` or of an earlier config.
-    needs_base = bool(bases) or 0 < failed.floor_step <= detour.step
-    if detour.step >= BASE_SPACING and records.catalog.checkpoints:
-        # One was pruned or is damaged. To start again from step 0 is for the user to decide.
-        needs_base |= records.catalog.checkpoints[0].parent is not None
-    while bases:
+    await leader.checkpointer.settle()  # the ranks have staged how far they got
+    if leader.checkpointer.retry_at:
+        await leader.save_last("failure")
+    while True:
         try:
-            if await is_intact(run, bases[-1]):
-                break
-            bases.pop()
+            return await _roll_back_or_give_up(run, leader, diverged)
         except StoreError as error:
             await run.wait_for_store(str(error))
             if run.leaving:
-                return
-    if needs_base and not bases:
+                return None
+
+
+async def _roll_back_or_give_up(run: Run, leader: Leader, diverged: Diverged) -> None:
+    records, recovery, failed = run.records, run.config.settings.recovery, diverged.progress
+    catalog, cause = records.catalog, _cause(diverged)
+    detour = plan_rollback(failed, records.journal.diversions, recovery)
+    if detour is None:
+        cause += f"; {recovery.max_rollbacks} rollbacks did not help"
+        raise await _give_up(run, leader, cause)
+
+    bases = [entry for entry in catalog.checkpoints if entry.progress.step <= detour.step]
+    # The first weights can be built again, but not those of `init_from` or of an earlier config.
+    needs_base = bool(bases) or 0 < failed.floor_step <= detour.step
+    if detour.step >= BASE_SPACING and catalog.checkpoints:
+        # One was pruned or is damaged. To start again from step 0 is for the user to decide.
+        needs_base |= catalog.checkpoints[0].parent is not None
+    base = await _first_intact(run, bases[::-1])
+    if needs_base and base is None:
         cause += f", and no checkpoint up to step {detour.step} is intact"
         cause += ". Lower recovery.rollback_steps, or pick a checkpoint with `traind rollback`"
-        raise run.fail("divergence", TraindError(cause))
+        raise await _give_up(run, leader, cause)
 
-    catalog = records.catalog
-    abandoned = [entry.id for entry in catalog.checkpoints if entry.progress.step > detour.step]
-    abandoned += [id for id, step in catalog.unswept.items() if step > detour.step]
-    abandoned += [] if bases else list(catalog.damaged)
-    records.record(Diversion(failed_step=failed.step, detour=detour, abandoned=abandoned))
-    await records.in_thread(lambda: catalog.abandon(abandoned))
-    run.has_rolled_back = True
+    line = records.line
+    steps = catalog.unswept | {entry.id: entry.progress.step for entry in catalog.checkpoints}
+    ahead = [id for id in line.checkpoints if base is None or steps.get(id, 0) > detour.step]
+    records.record(Diversion(failed_step=failed.step, detour=detour, set_aside=ahead, line=line))
+    await records.rearrange()
     leader.slots.drop_after(detour.step)
     leader.flush_soon()
     run.furthest_step = detour.step
     run.note_failure("divergence", f"{cause}: rolling back to step {detour.step}")
+
+
+async def _give_up(run: Run, leader: Leader, cause: str) -> TraindError:
+    """Stand the run where it had got to. Returns the error that ends it."""
+    intact = run.records.catalog.intact
+    order = furthest_first([entry.progress for entry in intact])
+    if furthest := await _first_intact(run, [intact[index] for index in order]):
+        await go_back(run.records, furthest, undoes_detours=True)
+        leader.slots.drop_after(-1)
+        run.progress = furthest.progress
+        cause += (
+            f". The run stands at step {run.progress.step}, the furthest that it got to. Mend the "
+            "cause, and the same command goes on from there"
+        )
+    return run.fail("divergence", TraindError(cause))
+
+
+async def _first_intact(run: Run, candidates: list[Checkpoint]) -> Checkpoint | None:
+    for candidate in candidates:
+        if await is_intact(run, candidate):
+            return candidate
+    return None
+
+
+def _cause(diverged: Diverged) -> str:
+    return f"after step {diverged.progress.step} {diverged.cause}"

@@ -151,7 +151,7 @@ class Leader:
                 await records.flush()
                 # Only once an older one has loaded. Until then the user may yet mend them.
                 if run.phase in ("running", "paused"):
-                    await records.in_thread(records.catalog.set_damaged_aside)
+                    await records.in_thread(records.catalog.mark_damaged)
                 run.clear_failure("storage")
             except OSError as error:
                 run.note_failure("storage", f"cannot write to the store: {error}")

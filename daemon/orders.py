@@ -5,9 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from traind.core.errors import TraindError
 from traind.core.manifest import Reason
 from traind.core.messages import STAGING_ACTIONS, Action, Order
 from traind.daemon.checkpointer import Saving
+
+EVALUATION_NEEDS_THE_DEVICE = "cannot evaluate: the pause has freed the device"
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,7 @@ class Orders:
             _, future = self._open.pop(identifier, (None, None))
             if future and not future.done():
                 future.set_result(answer)
+
+    def refuse(self, identifier: int, error: TraindError) -> None:
+        if not (future := self._open.pop(identifier)[1]).done():
+            future.set_exception(error)

@@ -11,8 +11,17 @@ from typing import Any, TypeVar
 from traind.core import documents, journal
 from traind.core.catalog import Catalog, commit_order
 from traind.core.config.loading import Config
-from traind.core.errors import StoreError, TraindError, UsageError
-from traind.core.journal import Decision, End, Journal, OvertakenError, Start, Takeover
+from traind.core.errors import DamageError, StoreError, TraindError, UsageError
+from traind.core.journal import (
+    Decision,
+    End,
+    Journal,
+    Line,
+    LostEntries,
+    OvertakenError,
+    Start,
+    Takeover,
+)
 from traind.core.manifest import DeviceKind
 from traind.core.probes import ProbeSet, probe_key, stored_probes
 from traind.core.rundir import RunDirectory, StoreLink
@@ -36,9 +45,9 @@ class Records:
     def __init__(self, directory: RunDirectory, store: Store, cache_file: Path | None) -> None:
         self.directory, self.store = directory, store
         self.journal = Journal(store)
-        self.catalog = Catalog(store, self.journal.is_void)
+        self.catalog = self.journal.catalog()
 
-        entries, checkpoints = self.journal.entries, self.catalog.checkpoints
+        entries, checkpoints = self.journal.entries, self.catalog.intact
         self.is_empty = not (entries or checkpoints or self.catalog.damaged)
         link = directory.store_link()
         known = [*(e.run_id for e in entries), *(c.run_id for c in checkpoints)]
@@ -74,8 +83,37 @@ class Records:
     def goodput(self) -> dict[str, float]:
         """The latest totals that an earlier daemon left."""
         ends = [e.event.goodput for e in self.journal.entries if isinstance(e.event, End)]
-        totals = [*ends, *(checkpoint.goodput for checkpoint in self.catalog.checkpoints)]
-        return max(totals, key=lambda seconds: sum(seconds.values()), default={})
+        totals = [*ends, *(checkpoint.goodput for checkpoint in self.catalog.intact)]
+        totals.append(self.directory.shown_goodput(self.run_id))
+        return {name: max(each.get(name, 0.0) for each in totals) for name in set().union(*totals)}
+
+    @property
+    def line(self) -> Line:
+        """The checkpoints that the next daemon would take for usable, or for damaged."""
+        catalog = self.catalog
+        found = {*(each.id for each in catalog.checkpoints), *catalog.damaged, *catalog.unswept}
+        checkpoints = sorted(found - self.journal.set_aside.keys(), key=commit_order)
+        return Line(checkpoints=checkpoints, history=self.history.written)
+
+    async def rearrange(self) -> None:
+        """After a rollback: set aside what the journal now says, and nothing else."""
+        await self.in_thread(lambda: self.catalog.arrange(self.journal.set_aside.keys()))
+
+    def refuse_losses(self, accept: bool = False) -> None:
+        """A lost entry may have been an acknowledged command, or a rollback."""
+        if not (losses := self.losses()):
+            return
+        if not accept:
+            raise TraindError(
+                f"{_describe(losses)}. To go on without what is lost could change the result: "
+                "restore the files, or add --accept-changes to `traind run`"
+            )
+        log.warning("%s. The run goes on without what is lost", _describe(losses))
+        self.record(LostEntries(numbers=list(losses)))
+
+    def losses(self) -> dict[int, DamageError]:
+        lengths = (checkpoint.journal_length for checkpoint in self.catalog.intact)
+        return self.journal.losses(max(lengths, default=0))
 
     def claim(self) -> None:
         if not self.is_claimed:
@@ -115,9 +153,9 @@ class Records:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def link_directory(self) -> None:
-        self.directory.link_store(
-            StoreLink(self.run_id, self.store.location(), self.last_generation)
-        )
+        link = StoreLink(self.run_id, self.store.location(), self.last_generation)
+        if self.directory.path.is_dir():  # or it has been moved away from under this daemon
+            self.directory.link_store(link)
 
     def tidy(self) -> None:
         """Remove what failed or interrupted writes left. The writer must be at rest."""
@@ -193,7 +231,14 @@ def read_records(path: Path) -> Records:
         hint = f"; did you mean {inside[0]}?" if inside else ""
         where = f"its store {link.store} is missing or empty" if link else "it holds no run"
         raise UsageError(f"{path}: {where}{hint}")
+    if losses := records.losses():  # its checkpoints can still be exported
+        log.warning("%s, so what is shown may be out of date", _describe(losses))
     return records
+
+
+def _describe(losses: dict[int, DamageError]) -> str:
+    more = f", and {len(losses) - 1} more of its entries are lost" if len(losses) > 1 else ""
+    return f"the run's journal has a gap: {losses[min(losses)]}{more}"
 
 
 def find_records(config: Config) -> Records | None:

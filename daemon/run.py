@@ -55,6 +55,8 @@ class Run:
             records.tensorboard = TensorBoard(records.directory.path / "tensorboard")
         newest = records.catalog.newest
         self.progress = newest.progress if newest else Progress()
+        self.origin = newest.origin if newest else None
+        """The config and the facts that the run trains with, as last known."""
         self.furthest_step = self.progress.step
         self.phase: Phase = "starting"
         self.outcome: Outcome | None = None
@@ -70,7 +72,6 @@ class Run:
         self.leaving: Literal["stop", "preempt"] | None = None
         self.departure = departure
         self.wanted_return: ReturnWish | None = None
-        self.has_rolled_back = False
         self.is_over = False
         """This daemon has nothing more to tell about it."""
         self.fatal: TraindError | None = None

@@ -12,6 +12,7 @@ from traind.daemon.cluster.roster import Member
 from traind.daemon.curation import go_back
 from traind.daemon.leader import Leader
 from traind.daemon.link import ChildDied
+from traind.daemon.orders import EVALUATION_NEEDS_THE_DEVICE
 from traind.daemon.run import ReturnWish, Run
 
 log = logging.getLogger("traind")
@@ -82,7 +83,7 @@ class Staffing:
         else:
             log.info("rolled back to checkpoint %s at step %d", wish.target.id, progress.step)
             self._leader.slots.drop_after(-1)
-            run.progress, run.furthest_step, run.has_rolled_back = progress, progress.step, True
+            run.progress, run.furthest_step = progress, progress.step
             with contextlib.suppress(OSError, FencedError):  # the command meets these too
                 await run.records.in_thread(lambda: run.records.drop_probes_after(progress.step))
                 await run.records.flush()  # the decision is durable before anything goes
@@ -107,6 +108,8 @@ class Staffing:
             if order.action == "scale":
                 saved = leader.snapshot or self._run.records.catalog.newest
                 leader.obeyed(order, place_of(saved.progress if saved else Progress()))
+            elif order.action == "evaluate" and self._run.is_released:
+                leader.orders.refuse(order.id, TraindError(EVALUATION_NEEDS_THE_DEVICE))
         if leader.orders.want_snapshot or is_retry_due:
             leader.save_from_memory("pause" if self._run.records.journal.pause else "request")
 

@@ -34,6 +34,7 @@ class CheckpointRecord(BaseModel):
     created: str
     metrics: dict[str, Number]
     pinned: bool
+    set_aside: bool = Field(False, description="A rollback left it behind, so no resume uses it.")
 
     @staticmethod
     def of(checkpoint: Checkpoint, records: Records) -> "CheckpointRecord":
@@ -44,6 +45,7 @@ class CheckpointRecord(BaseModel):
             created=checkpoint.created,
             metrics=checkpoint.progress.metrics,
             pinned=checkpoint.id in records.journal.pins,
+            set_aside=checkpoint.id in records.journal.set_aside,
         )
 
 

@@ -17,12 +17,15 @@ from traind.core.errors import (
 from traind.core.journal import (
     End,
     FailureKind,
+    FencedError,
     Outcome,
     OvertakenError,
+    StoreLostError,
 )
 from traind.core.messages import Diverged, FromCheckpoint, Plan
 from traind.daemon.attempt import Attempt, Broke
-from traind.daemon.damage import is_intact, set_aside
+from traind.daemon.curation import restore_curves
+from traind.daemon.damage import is_intact, note_damage
 from traind.daemon.divergence import roll_back
 from traind.daemon.leader import Leader
 from traind.daemon.policies import Restarts
@@ -77,10 +80,13 @@ class Supervisor:
                 with contextlib.suppress(OSError):  # `export` finds the store by it
                     self._records.link_directory()
                 return "finished", EXIT_OK
+            await restore_curves(self._records)
             await self._train()
         except TraindError as raised:
             error = raised
-        if isinstance(error, OvertakenError) or (run.fatal and run.roster.most > 1):
+            run.fatal = error if isinstance(error, FencedError) else run.fatal
+        is_deposed = run.fatal and not isinstance(run.fatal, StoreLostError)
+        if isinstance(error, OvertakenError) or (is_deposed and run.roster.most > 1):
             log.warning("%s", run.fatal, extra={"is_local": True})
             return None, EXIT_PREEMPTED
         outcome: Outcome = "stopped" if run.leaving == "stop" else "preempted"
@@ -136,8 +142,8 @@ class Supervisor:
             self._refuse_to_start_over()
         return Plan(
             run_id=records.run_id,
-            # A rollback's base may be from before a change that was accepted since.
-            accept_changes=run.accept_changes or run.has_rolled_back,
+            accept_changes=run.accept_changes,
+            accepted=run.origin,
             resume=resume,
             paused=records.journal.pause is not None,
             steering=records.journal.steering,
@@ -147,7 +153,7 @@ class Supervisor:
     async def _recover(self, broke: Broke, plan: Plan, was_ready: bool) -> None:
         run = self._run
         run.phase = "recovering" if self._has_trained or was_ready else "starting"
-        run.goodput.activity = "recovering"
+        run.goodput.break_down()
         if lost := run.roster.lost:  # no fault of the ranks', so it uses up no restart
             run.note_failure("node", f"node {lost.name} was lost: {lost.lost}")
             run.restarts += 1
@@ -158,7 +164,7 @@ class Supervisor:
             run.lose_soon(member, "no GPU")
             return
         if broke.kind == "damage" and isinstance(plan.resume, FromCheckpoint):
-            await set_aside(run, plan.resume.id, broke.message)
+            await note_damage(run, plan.resume.id, broke.message)
             return
         if broke.kind == "storage" and (self._has_trained or run.roster.most > 1):
             await run.wait_for_store(broke.message)
@@ -194,21 +200,23 @@ class Supervisor:
     async def _is_finished_already(self) -> bool:
         """It also refuses a changed config, before anything slow is started."""
         run, catalog = self._run, self._records.catalog
-        for identifier in catalog.damaged.keys() - catalog.set_aside:
-            await set_aside(run, identifier, catalog.damaged[identifier])
+        for identifier in catalog.damaged.keys() - catalog.marked:
+            await note_damage(run, identifier, catalog.damaged[identifier])
         if (newest := catalog.newest) is None:
             self._refuse_to_start_over()
             return False
         changes = config_changes(newest.origin.config, run.config.recorded())
-        if changes and not run.accept_changes:
-            raise refusal(run.config.source.file, newest.progress.step, changes)
         done = newest.progress.finished and newest.progress.has_reached(run.config.settings.train)
-        return done and not changes and await is_intact(run, newest)
+        done = done and await is_intact(run, newest)
+        if changes and (done or not run.accept_changes):
+            raise refusal(run.config.source.file, newest.progress.step, changes, is_finished=done)
+        return done
 
     def _refuse_to_start_over(self) -> None:
         records = self._records
-        if records.catalog.damaged or records.journal.known_checkpoint:
-            harm = "damaged" if records.catalog.damaged else "missing"
+        damaged = records.catalog.damaged.keys() - records.journal.set_aside.keys()
+        if damaged or records.journal.known_checkpoint:
+            harm = "damaged" if damaged else "missing"
             raise TraindError(
                 f"every checkpoint in {records.store.location()} is {harm}, so the run "
                 f"cannot resume. Restore the files, or {START_ANEW}."

@@ -139,6 +139,11 @@ class Control:
         self._paused = True
         self._want("pause")
 
+    def checkpoint_now(self, reason: Reason) -> None:
+        """Of the state as it is, however long that waits for a free buffer."""
+        self._want(reason).wait_until = math.inf
+        self.boundary()
+
     def leave(self, reason: Reason) -> None:
         """Stage a last snapshot, and raise `Exit`."""
         self._leaving = True

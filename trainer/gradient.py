@@ -14,11 +14,13 @@ from traind.trainer.metrics import Fetch, Number, Sums, Tally, merge
 
 @dataclass(frozen=True)
 class BadBatch:
-    """It made no update, and the buffers are as they were."""
+    """An optimizer made no update from it, and the buffers are as they were."""
 
     cause: str
     overflow: bool = False
     """Only the fp16 loss scale was too high."""
+    is_partial: bool = False
+    """An earlier optimizer had made its update."""
 
 
 @dataclass(frozen=True)

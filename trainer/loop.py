@@ -55,6 +55,7 @@ def _use_next_batch(job: Job, control: Control) -> None:
         progress.epoch_started = True
         job.hooks.call("before_epoch", model)
     if any(detour.covers(progress) for detour in control.steering.detours):
+        progress.streak_position = None
         pass_over_batch(job, control, job.data.train.pass_over(progress))
         return
     batch = job.data.train.next_batch(progress)

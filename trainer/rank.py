@@ -68,11 +68,11 @@ def _train(
     _report_compiling(channel)
     group = join_group(launch, listener, device)
     saved = open_saved(launch, node_files, group)
-    job, notes = start_job(config, group, device, saved, plan.accept_changes)
+    job, notes = start_job(config, group, device, saved, plan.accept_changes, plan.accepted)
     del saved  # and with it the process that read an object store
     control = Control(channel, job, Stager(job, files.buffers), signals, plan)
     group.exchange(None)
-    control.report(Ready(job.progress, notes, job.origin.device))
+    control.report(Ready(job.progress, notes, job.origin))
     try:
         train(job, control)
     except Exit:

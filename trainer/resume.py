@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from traind.core.config.changes import config_changes, fact_changes, refusal
+from traind.core.config.changes import Change, config_changes, fact_changes, refusal
 from traind.core.config.loading import Config
 from traind.core.errors import START_ANEW, UsageError
 from traind.core.manifest import Origin
@@ -30,12 +30,20 @@ _BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.bat
 
 
 def start_job(
-    config: Config, group: Group, device: torch.device, saved: Saved | None, accept_changes: bool
+    config: Config,
+    group: Group,
+    device: torch.device,
+    saved: Saved | None,
+    accept_changes: bool,
+    accepted: Origin | None = None,
 ) -> tuple[Job, tuple[str, ...]]:
-    """The job, ready for its next step, and what the user should be warned of."""
+    """The job, ready for its next step, and what the user should be warned of.
+
+    Unless it is to `accept_changes`, the job must be the one that was saved, or the `accepted` one.
+    """
     notes: list[str] = []
     if saved:
-        job = _resume(config, group, device, saved, accept_changes, notes)
+        job = _resume(config, group, device, saved, accept_changes, accepted, notes)
     elif config.settings.init_from:
         data = build_data(config, group, device)
         init = Init(config, group, notes)
@@ -62,6 +70,7 @@ def _resume(
     device: torch.device,
     saved: Saved,
     accept_changes: bool,
+    accepted: Origin | None,
     notes: list[str],
 ) -> Job:
     is_sharded = config.settings.cluster.shards_weights(group.size)
@@ -76,8 +85,8 @@ def _resume(
         )
     job = build_job(config, group, device, data, progress)
     changes += fact_changes(saved.origin.facts, job.origin.facts)
-    if changes and not accept_changes:
-        raise refusal(config.source.file, progress.step, changes)
+    if changes and not accept_changes and (new := _changes_since(accepted or saved.origin, job)):
+        raise refusal(config.source.file, progress.step, new)
 
     # Before the state is loaded, so that what a hook does here cannot count twice.
     job.hooks.call("before_run", job.task.model)
@@ -94,6 +103,11 @@ def _resume(
     ]
     notes += correction_notes(job, saved.origin)
     return job
+
+
+def _changes_since(origin: Origin, job: Job) -> list[Change]:
+    own = job.origin
+    return config_changes(origin.config, own.config) + fact_changes(origin.facts, own.facts)
 
 
 def load_state(job: Job, state: dict[str, Any], origin: Origin, anew: set[str]) -> None:

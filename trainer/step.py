@@ -26,14 +26,14 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
     job.buffers.save()
     sums: Sums = {}
     metrics: dict[str, float] = {}
-    for name, optimization in optimizations.items():
+    for turn, (name, optimization) in enumerate(optimizations.items()):
         rates = optimization.lr(progress.step, lr_scale)
         result = _update(job, name, batch, lr_scale)
         if isinstance(result, BadBatch):
             job.buffers.restore()
             if job.scaler.is_enabled():
                 job.scaler.update(None if result.overflow else job.scaler.get_scale())
-            return result
+            return dataclasses.replace(result, is_partial=turn > 0)
         own, norm = result.sums, result.norm
         suffix, loss = "" if is_single else f"/{name}", own[job.task.steps.train[name].loss]
         total = (sums["loss"][0] / sums["loss"][1] if sums else 0.0) * loss[1] + loss[0], loss[1]
@@ -49,7 +49,7 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
     job.epoch_means.add(sums)
     progress.step += 1
     progress.position += batch.size
-    progress.bad_streak = 0
+    progress.bad_streak, progress.streak_position = 0, None
     metrics = means(sums, "train") | metrics
     advance_schedulers(job, "step", metrics)
     return metrics

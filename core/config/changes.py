@@ -68,8 +68,16 @@ def fact_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Ch
     return _differences(before, after, sorted(before.keys() & after.keys()))
 
 
-def refusal(file: object, step: int, changes: list[Change]) -> UsageError:
+def refusal(
+    file: object, step: int, changes: list[Change], is_finished: bool = False
+) -> UsageError:
     listed = "".join(f"\n  {change}" for change in changes)
+    if is_finished:
+        return UsageError(
+            f"{file}: the run finished at step {step}, so no step would be trained with these "
+            f"changes:{listed}\nTo go on with them, raise train.epochs or train.max_steps and add "
+            f"--accept-changes. Otherwise undo them, or {START_ANEW}."
+        )
     return UsageError(
         f"{file}: these changes since the checkpoint at step {step} would alter the training:"
         f"{listed}\nUndo them, go on with them by adding --accept-changes, or {START_ANEW}."

@@ -47,7 +47,7 @@ class History:
 
     def __init__(self, store: Store, run_id: str, cache_file: Path | None) -> None:
         self._store = store
-        self._written = self._last_sealed = last_segment(store)
+        self.written = self._last_sealed = last_segment(store)
         self._cache = HistoryCache(store, run_id, cache_file)
         self._keeps_cache = cache_file is not None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="history")
@@ -84,7 +84,7 @@ class History:
 
     def has_news(self) -> bool:
         """Whether another daemon has added a segment since the store was read."""
-        return last_segment(self._store) > self._written
+        return last_segment(self._store) > self.written
 
     def flush(self, check_fence: Callable[[], None] = lambda: None) -> None:
         while self._sealed:
@@ -95,10 +95,10 @@ class History:
             except FileExistsError:  # of the two that wrote it, the one that was replaced gives way
                 check_fence()
                 self._store.put(key, data)
-            self._written = number
+            self.written = number
             self._sealed.popleft()
         if self._keeps_cache:
-            self._warm(Backlog(self._written, {}))
+            self._warm(Backlog(self.written, {}))
 
     def close(self) -> None:
         """Wait for the work on the cache that is under way, and let go of its file."""

@@ -1,13 +1,18 @@
 """The unit in which metric history is stored."""
 
 import bisect
+import contextlib
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
 from pydantic import BaseModel
 
+from traind.core import documents
+from traind.core.errors import DamageError
+from traind.core.progress import Progress
 from traind.core.store import Store
 from traind.daemon.history.thinning import POINT, Points
 
@@ -61,3 +66,35 @@ def segment_key(number: int) -> str:
 def last_segment(store: Store) -> int:
     matches = map(_KEY.fullmatch, store.list(_FOLDER))
     return max((int(match[1]) for match in matches if match), default=0)
+
+
+def points_as_of(
+    store: Store, then: int, now: int, progress: Progress
+) -> tuple[int, dict[int, dict[str, float]]]:
+    """What turns the history after segment `now` into that of a checkpoint.
+
+    `then` is a segment by which the history still led up to that checkpoint. Returns the step to
+    rewind to, and the values to add by step and name.
+    """
+    later = _readable(store, range(then + 1, now + 1))
+    # One step more, since a replay may give the step at which it starts a value again.
+    fork = min([progress.step, *(segment.keep_through for segment in later)]) - 1
+    points: dict[int, dict[str, float]] = {}
+    through = progress.step
+    for segment in _readable(store, range(then, 0, -1)):
+        for name, series in segment.series.items():
+            part = series.between(fork, through)
+            for step, value in zip(part.steps, part.values, strict=True):
+                # Some of its own step's values came after the checkpoint, as batches were skipped.
+                if step < progress.step or repr(progress.metrics.get(name)) == repr(value):
+                    points.setdefault(step, {}).setdefault(name, value)
+        through = min(through, segment.keep_through)
+        if through <= fork:
+            break
+    return fork, points
+
+
+def _readable(store: Store, numbers: Iterable[int]) -> Iterator[Segment]:
+    for number in numbers:
+        with contextlib.suppress(DamageError):  # the cache warns of it
+            yield documents.read(store, segment_key(number), Segment)

@@ -74,6 +74,7 @@ class Hooks:
             for index, (hook, _) in enumerate(hooks)
             if has_state(hook)
         }
+        self._stateful = [hook for hook in ordered if has_state(hook)]
         self.are_present = bool(hooks)
         self._logged: dict[str, float] = {}
 
@@ -105,6 +106,10 @@ class Hooks:
 
     def wants(self, event: Event) -> bool:
         return bool(self._methods[event])
+
+    def may_remember(self, event: Event) -> bool:
+        """Whether a call for this event may show in a hook's saved state."""
+        return any(hasattr(hook, event) for hook in self._stateful)
 
     def take_logged(self) -> dict[str, float]:
         logged, self._logged = self._logged, {}

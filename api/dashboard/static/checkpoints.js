@@ -22,9 +22,11 @@ export const refreshCheckpoints = oneAtATime(async ({ best }) => {
 });
 
 function row(checkpoint, best) {
-  const { id, step, created, reason, metrics, pinned, location } = checkpoint;
+  const { id, step, created, reason, metrics, pinned, location, set_aside: isSetAside } = checkpoint;
   const loss = metrics["train/loss"];
-  const bestAt = best.filter((entry) => entry.step === step).map((entry) => entry.metric);
+  const bestAt = best
+    .filter((entry) => entry.step === step && !isSetAside)
+    .map((entry) => entry.metric);
   const pin = () =>
     command(
       pinned ? "Unpin" : "Pin",
@@ -36,6 +38,7 @@ function row(checkpoint, best) {
       element("span", { title: `${id}\n${location}` }, count(step)),
       bestAt.length > 0 && element("span.tag", { title: bestAt.join(", ") }, "best"),
       pinned && element("span.tag", "pinned"),
+      isSetAside && element("span.tag", { title: "A rollback left it behind." }, "set aside"),
     ],
     moment(created),
     reason,
