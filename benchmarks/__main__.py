@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import looping, saving
+from benchmarks import looping, saving, short
 from benchmarks.contenders import Options
 from benchmarks.plot import plot
 
@@ -20,11 +20,15 @@ PARTS = {
         looping.goodput,
     )
 }
+SHORT_PARTS = {
+    part.__name__: part
+    for part in (short.short_checkpoints, short.short_steps, short.short_recovery)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS | SHORT_PARTS, default=list(PARTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
@@ -33,7 +37,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     arguments = parser.parse_args()
     options = Options(arguments.device, arguments.rounds, arguments.scratch.absolute())
-    verdicts = [verdict for name in arguments.only for verdict in PARTS[name](options)]
+    parts = PARTS | SHORT_PARTS
+    verdicts = [verdict for name in arguments.only for verdict in parts[name](options)]
     print("\n| Measure | traind | Against | Ratio | Target | |\n|---|---|---|---|---|---|")
     print(*(verdict.row() for verdict in verdicts), sep="\n")
     if arguments.plot:

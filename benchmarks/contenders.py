@@ -22,7 +22,7 @@ from traind.api.connection import find_daemon
 
 T = TypeVar("T")
 Mark = tuple[str, float, float]
-"""A name, the time, and the CPU time of the training thread."""
+"""A name, the time, and the CPU time of the threads that train."""
 
 ROOT = Path(__file__).parents[1]
 _PATIENCE_SECONDS = 300
@@ -45,7 +45,7 @@ class Contender:
         self._environment = {
             **os.environ,
             "BENCH_SOCKET": str(self.folder / "socket"),
-            "BENCH_SYNCHRONISE": "1" if options.device == "cuda" else "",
+            "BENCH_DEVICE": options.device,
             "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:2]]),
             "OMP_NUM_THREADS": "1",
             # glibc tunes these as it goes, and by luck one contender's steps would fault in pages.
@@ -115,13 +115,15 @@ class Contender:
 
 
 class HandLoop(Contender):
-    def __init__(self, options: Options, model: dict[str, Any], torchrun: bool = False) -> None:
+    def __init__(
+        self, options: Options, model: dict[str, Any], fused: bool = True, torchrun_ranks: int = 0
+    ) -> None:
         super().__init__(options)
-        elastic = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=99"]
+        elastic = ["-m", "torch.distributed.run", f"--nproc-per-node={torchrun_ranks}"]
         elastic += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        elastic += ["--monitor-interval=0.05"]
-        arguments = ["-m", "benchmarks.hand_loop", json.dumps(model), options.device]
-        self.start(sys.executable, *(elastic if torchrun else []), *arguments)
+        elastic += ["--monitor-interval=0.05", "--max-restarts=99"]
+        arguments = ["-m", "benchmarks.hand_loop", json.dumps([model, options.device, fused])]
+        self.start(sys.executable, *(elastic if torchrun_ranks else []), *arguments)
 
     def durable_at(self) -> float:
         note = self.folder / "durable"
@@ -132,14 +134,16 @@ class HandLoop(Contender):
 
 
 class Traind(Contender):
-    def __init__(self, options: Options, model: dict[str, Any], **sections: Any) -> None:
+    def __init__(
+        self, options: Options, model: dict[str, Any], fused: bool = True, **sections: Any
+    ) -> None:
         super().__init__(options)
         config = {
             "run_dir": "run",
             "model": model,
             "step": "benchmarks.workload.step",
             "data": {"train": {"_target_": "benchmarks.workload.Tokens"}, "batch_size": 1},
-            "optimizer": {"_target_": "benchmarks.workload.AdamW"},
+            "optimizer": {"_target_": "benchmarks.workload.adamw", "fused": fused},
             "train": {"epochs": 1, "threads": 1, "device": options.device},
             "api": {"port": 0},
         }

@@ -1,6 +1,6 @@
 """A hand-written loop, which saves or restores with a peer when the benchmark says so.
 
-Under torchrun it uses DDP, and resumes with DCP.
+Under torchrun it resumes with DCP, and several ranks use DDP.
 """
 
 import json
@@ -22,23 +22,25 @@ from benchmarks.savers import Finish, Savers
 from benchmarks.workload import probe
 
 
-def main(spec: dict[str, Any], device: str) -> None:
+def main(spec: dict[str, Any], device: str, fused: bool) -> None:
     folder = Path(os.environ["BENCH_SOCKET"]).parent
     torch.set_num_threads(1)
     is_elastic = "TORCHELASTIC_RUN_ID" in os.environ
     if is_elastic:
-        dist.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl")
-        device = device if device == "cpu" else f"cuda:{os.environ['LOCAL_RANK']}"
+        dist.init_process_group("gloo")
     else:  # DCP's process mode needs a group
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model = getattr(workload, spec.pop("_target_").rpartition(".")[2])(**spec).to(device)
-    optimizer = workload.AdamW(model.parameters())
+    optimizer = workload.adamw(model.parameters(), fused)
     savers = Savers(model, optimizer)
     if is_elastic:
         _resume(model, optimizer, folder / "dcp")
+    if dist.get_world_size() > 1:
         model = DistributedDataParallel(model)
 
-    def restore(order: dict[str, Any]) -> None:
+    def obey(order: dict[str, Any]) -> None:
+        if rows := order.get("rows"):
+            model.rows = rows
         if name := order.get("restore"):
             load = savers.prepare_restore(name, folder / name)
             workload.set_cache(folder / name, order["warm"])
@@ -46,7 +48,7 @@ def main(spec: dict[str, Any], device: str) -> None:
             load()
             probe.mark("restored")
 
-    probe.on_order = restore
+    probe.on_order = obey
     for batch in torch.utils.data.DataLoader(workload.Tokens(), batch_size=1, shuffle=True):
         optimizer.zero_grad()
         loss = workload.step(model, batch.to(device))
@@ -78,4 +80,4 @@ def _resume(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Pa
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), sys.argv[2])
+    main(*json.loads(sys.argv[1]))

@@ -1,6 +1,7 @@
 """What the loop costs, and how quickly it comes back."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -8,88 +9,127 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from typing import Any
 
 import psutil
 
 import traind
-from benchmarks.contenders import Contender, HandLoop, Options, Traind, model, running, times
+from benchmarks.contenders import Contender, HandLoop, Mark, Options, Traind, model, running, times
 from benchmarks.report import Verdict, against_best, show
 from traind.api.connection import find_daemon
 
+TORCHRUN = "torchrun with DCP"
 _STEP_SECONDS, _STEPS = 0.010, 50
+_STEP_TARGETS = {"cpu": 1.03, "cuda": 1.02}
 _KILL_SECONDS = 30
 
 
 def overhead(options: Options) -> list[Verdict]:
-    """With traind's defaults, snapshots in memory included."""
     sized = model("Small", width=256, rows=_rows_for_a_step(options))
-    samples: dict[str, list[float]] = defaultdict(list)
-    with running(HandLoop(options, sized)) as plain, running(Traind(options, sized)) as ours:
-        contenders = {"hand-written": plain, "traind": ours}
-        for contender in contenders.values():
+    return compare_steps(options, "A step", sized, _STEPS)
+
+
+def compare_steps(options: Options, title: str, state: dict[str, Any], steps: int) -> list[Verdict]:
+    """With traind's defaults, snapshots in memory included. A turn has so many `steps`."""
+    verdicts = []
+    for optimizer, fused in (("fused AdamW", True), ("default AdamW", False)):
+        measure, turns = f"{title}, {optimizer}", _take_turns(options, state, fused, steps)
+        lengths = {name: [1000 * _step_seconds(t) for t in own] for name, own in turns.items()}
+        waits = {name: [1000 * _wait_seconds(t) for t in own] for name, own in turns.items()}
+        plain = show(measure, lengths, "ms")["hand-written"]
+        show("Of that, from the backward pass to the update", waits, "ms")
+        # The machine's speed drifts by more than the target, so turns are compared in pairs.
+        ratios = [b / a for a, b in zip(lengths["hand-written"], lengths["traind"], strict=True)]
+        (ratio,) = show("Turn by turn", {"traind over hand-written": ratios}, "times").values()
+        target = _STEP_TARGETS[options.device]
+        verdicts.append(Verdict(measure, plain * ratio, "hand-written", plain, target, "ms"))
+    return verdicts
+
+
+def _take_turns(
+    options: Options, state: dict[str, Any], fused: bool, steps: int
+) -> dict[str, list[list[Mark]]]:
+    turns: dict[str, list[list[Mark]]] = defaultdict(list)
+    with (
+        running(HandLoop(options, state, fused)) as plain,
+        running(Traind(options, state, fused)) as ours,
+    ):
+        for contender in (plain, ours):
             contender.connect()
-            contender.steps(_STEPS)
+            contender.steps(steps)
         daemon = find_daemon(str(ours.folder / "run"))
         assert daemon is not None
         for _ in range(12 * options.rounds):
-            samples["hand-written"].append(_step_seconds(plain) * 1000)
+            turns["hand-written"].append(plain.steps(steps + 1))
             done = threading.Event()
 
             def poll(done: threading.Event = done) -> None:
                 while not done.wait(0.1):
                     daemon.status()
 
-            threading.Thread(target=poll).start()
-            samples["traind"].append(_step_seconds(ours) * 1000)
+            threading.Thread(target=poll, daemon=True).start()
+            turns["traind"].append(ours.steps(steps + 1))
             done.set()
-    medians = show("A step", samples, "ms")
-    # The machine's speed drifts by more than the target, so turns are compared in pairs.
-    ratios = [b / a for a, b in zip(*samples.values(), strict=True)]
-    ratio = show("A step, turn by turn", {"traind over hand-written": ratios}, "times")
-    plain_step = medians["hand-written"]
-    ours_step = plain_step * ratio["traind over hand-written"]
-    return [Verdict("A step", ours_step, "hand-written", plain_step, 1.03, "ms")]
+    return turns
 
 
 def _rows_for_a_step(options: Options) -> int:
-    with running(HandLoop(options, model("Small", width=256, rows=2000))) as plain:
+    """This takes several tries, since a GPU needs as long for few rows as for one."""
+    rows = 2000
+    with running(HandLoop(options, model("Small", width=256))) as plain:
         plain.connect()
-        _step_seconds(plain)
-        return round(2000 * _STEP_SECONDS / _step_seconds(plain))
+        for _ in range(6):
+            plain.steps(3, rows=rows)
+            rows = round(rows * _STEP_SECONDS / _step_seconds(plain.steps(20)))
+    return rows
 
 
-def _step_seconds(contender: Contender) -> float:
-    starts = times(contender.steps(_STEPS + 1), "forward")
-    return (starts[-1] - starts[0]) / _STEPS
+def _step_seconds(marks: list[Mark]) -> float:
+    """From update to update, since a turn's first forward pass finds a GPU with nothing queued."""
+    ends = times(marks, "updated")
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def _wait_seconds(marks: list[Mark]) -> float:
+    """The mean time from the last gradient to the update. A GPU idles for all of it, except while
+    it computes the gradient's norm."""
+    pairs = itertools.pairwise(marks)
+    return statistics.fmean(after[1] - before[1] for before, after in pairs if after[0] == "update")
 
 
 def recovery(options: Options) -> list[Verdict]:
+    """Of two ranks on the CPU, and of one on a GPU, so that it needs no second GPU."""
     samples: dict[str, list[float]] = defaultdict(list)
-    data = {"train": {"_target_": "benchmarks.workload.Tokens"}, "batch_size": 2}
+    ranks, small = 2 if options.device == "cpu" else 1, model("Small")
+    data = {"train": {"_target_": "benchmarks.workload.Tokens"}, "batch_size": ranks}
     with (
-        running(HandLoop(options, model("Small"), torchrun=True)) as torchrun,
-        running(Traind(options, model("Small"), cluster={"ranks_per_node": 2}, data=data)) as ours,
+        running(HandLoop(options, small, torchrun_ranks=ranks)) as torchrun,
+        running(Traind(options, small, cluster={"ranks_per_node": ranks}, data=data)) as ours,
     ):
-        contenders = {"torchrun with DCP": torchrun, "traind": ours}
+        contenders = {TORCHRUN: torchrun, "traind": ours}
         for contender in contenders.values():
             contender.connect()
         for _ in range(options.rounds):
             for name, contender in contenders.items():
                 contender.steps(_STEPS)
-                killed_at = time.time()
-                _second_rank(contender).kill()
-                contender.connect()
-                samples[name].append(times(contender.steps(1), "updated")[-1] - killed_at)
+                samples[name].append(seconds_to_recover(contender, ranks - 1))
     medians = show("From kill -9 to the next finished step", samples)
-    return [against_best("Recovery", medians, "traind", ["torchrun with DCP"], 0.2)]
+    return [against_best("Recovery", medians, "traind", [TORCHRUN], 0.2)]
 
 
-def _second_rank(contender: Contender) -> psutil.Process:
-    return next(
-        process
-        for process in contender.family()
-        if process.name() == "traind-rank-1" or process.environ().get("RANK") == "1"
-    )
+def seconds_to_recover(contender: Contender, rank: int) -> float:
+    """Kills that rank, and waits for the next finished step."""
+    victim = next(process for process in contender.family() if _is_rank(process, rank))
+    killed_at = time.time()
+    victim.kill()
+    contender.connect()
+    return times(contender.steps(1), "updated")[-1] - killed_at
+
+
+def _is_rank(process: psutil.Process, rank: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name() == f"traind-rank-{rank}" or process.environ().get("RANK") == str(rank)
+    return False
 
 
 def goodput(options: Options) -> list[Verdict]:

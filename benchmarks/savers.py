@@ -114,7 +114,8 @@ class Savers:
             size = -(-sum(tensor.nbytes for tensor in self._tensors()) // 4096) * 4096
             self._raw = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8).zero_()
             if self._is_cuda:
-                torch.cuda.cudart().cudaHostRegister(self._raw.data_ptr(), size, 0)
+                result = torch.cuda.cudart().cudaHostRegister(self._raw.data_ptr(), size, 0)
+                torch.cuda.check_error(result)
         return self._raw
 
     def _tensors(self) -> Iterator[torch.Tensor]:

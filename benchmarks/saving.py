@@ -8,6 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.contenders import Contender, HandLoop, Mark, Options, Traind, model, running, times
 from benchmarks.report import Samples, Verdict, against_best, show
@@ -24,12 +25,12 @@ BEFORE, AFTER = 4, 4
 
 def checkpoints(options: Options) -> list[Verdict]:
     """Each overlap has its own turns with the peers: two daemons at once take 5 GB more."""
-    samples = _turns(options, OURS, "optimizer", (*PEERS, "limit"))
+    samples = turns(options, GPT2, OURS, "optimizer", (*PEERS, "limit"))
     blocked = show("The loop is blocked", samples["blocked"])
     added = show("Wall time added", samples["added"])
     durable = show("Request to durable", samples["durable"])
     cpu = show("CPU time", samples["cpu"])
-    samples = _turns(options, OURS_WEIGHTS, "weights", PEERS)
+    samples = turns(options, GPT2, OURS_WEIGHTS, "weights", PEERS)
     overlapped = show("The loop is blocked", samples["blocked"])
     return [
         against_best("Blocked", blocked, OURS, PEERS, 0.3),
@@ -41,13 +42,15 @@ def checkpoints(options: Options) -> list[Verdict]:
     ]
 
 
-def _turns(options: Options, label: str, overlap: str, others: Sequence[str]) -> dict[str, Samples]:
+def turns(
+    options: Options, state: dict[str, Any], label: str, overlap: str, others: Sequence[str]
+) -> dict[str, Samples]:
     """The first trials are left out: they fault in buffers and start processes."""
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     policy = {"every_steps": BEFORE + AFTER, "keep_last": 1, "overlap": overlap}
     with (
-        running(HandLoop(options, GPT2)) as peers,
-        running(Traind(options, GPT2, checkpoint=policy, recovery={"snapshot_share": 0})) as ours,
+        running(HandLoop(options, state)) as peers,
+        running(Traind(options, state, checkpoint=policy, recovery={"snapshot_share": 0})) as ours,
     ):
         for contender in (peers, ours):
             contender.connect()

@@ -6,8 +6,8 @@ It notes the time around each pass and update, so that all are measured from the
 import json
 import os
 import socket
-import time
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +15,36 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.timeline import Timeline
+
 VOCABULARY, TOKENS = 50257, 32
 
 
 class Gpt2(nn.Module):
-    """GPT-2 small: 124 million weights in 148 tensors."""
+    """By default GPT-2 small: 124 million weights in 148 tensors. It repeats its sample `rows`
+    times, which gives a GPU enough to do."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 768, depth: int = 12, rows: int = 1) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, 768), nn.Embedding(1024, 768)
+        self.rows = rows
+        self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(1024, width)
         self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(768, 12, 3072, 0, "gelu", batch_first=True, norm_first=True)
-            for _ in range(12)
+            nn.TransformerEncoderLayer(
+                width, width // 64, 4 * width, 0, "gelu", batch_first=True, norm_first=True
+            )
+            for _ in range(depth)
         )
-        self.norm = nn.LayerNorm(768)
+        self.norm = nn.LayerNorm(width)
         nn.init.normal_(self.tokens.weight, std=0.02)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        tokens = tokens.repeat(self.rows, 1)
         hidden = self.tokens(tokens) + self.positions.weight[:TOKENS]
         mask = nn.Transformer.generate_square_subsequent_mask(TOKENS, tokens.device)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         logits = functional.linear(self.norm(hidden), self.tokens.weight)
-        return functional.cross_entropy(logits[0, :-1], tokens[0, 1:])
+        return functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
 class Small(nn.Module):
@@ -70,11 +77,11 @@ class Ballast(nn.Module):
     def __init__(self, tensors: list[torch.Tensor], changing: int) -> None:
         super().__init__()
         self.weights = nn.ParameterList(nn.Parameter(each, False) for each in tensors)
-        self._changing = [each.data[:1] for each in self.weights][len(tensors) - changing :]
+        self._changing = list(self.weights)[len(tensors) - changing :]
 
     def touch(self) -> None:
-        if self._changing:
-            torch._foreach_add_(self._changing, 1)
+        if self._changing:  # a view that was made before `.to()` would be of the old memory
+            torch._foreach_add_([each.data[:1] for each in self._changing], 1)
 
 
 class Tokens(torch.utils.data.Dataset[torch.Tensor]):
@@ -95,14 +102,12 @@ class Probe:
     def __init__(self) -> None:
         self._lines: Any = None
         self._allowed = 0
-        self._marks: list[tuple[str, float, float]] = []
+        self._timeline = Timeline(on_gpu=os.environ.get("BENCH_DEVICE") == "cuda")
         self.order: dict[str, Any] = {}
         self.on_order: Callable[[dict[str, Any]], object] = lambda _: None
 
     def mark(self, name: str) -> None:
-        if os.environ.get("BENCH_SYNCHRONISE"):
-            torch.cuda.current_stream().synchronize()
-        self._marks.append((name, time.time(), time.thread_time()))
+        self._timeline.mark(name)
 
     def begin_step(self) -> None:
         if os.environ.get("RANK", "0") != "0":
@@ -113,8 +118,7 @@ class Probe:
                 link = socket.socket(socket.AF_UNIX)
                 link.connect(os.environ["BENCH_SOCKET"])
                 self._lines = link.makefile("rw")
-            print(json.dumps(self._marks), file=self._lines, flush=True)
-            self._marks = []
+            print(json.dumps(self._timeline.take()), file=self._lines, flush=True)
             self.order = json.loads(self._lines.readline())
             self._allowed = self.order["steps"]
             self.on_order(self.order)
@@ -131,17 +135,25 @@ def step(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
     return loss
 
 
-class AdamW(torch.optim.AdamW):
-    def __init__(self, params: Any) -> None:
-        weights = [weight for weight in params if weight.requires_grad]
-        super().__init__(weights, lr=1e-4, fused=True)
-        for weight in weights[:2]:  # the first layer's gradients are the last to be made
-            weight.register_post_accumulate_grad_hook(lambda _: probe.mark("backward done"))
+def adamw(params: Iterable[nn.Parameter], fused: bool = True) -> torch.optim.AdamW:
+    """torch's own AdamW, fused or as it is by default. Call this once in a process.
 
-    def step(self, closure: Any = None) -> Any:
+    traind treats an optimizer with a `step` or step hooks of its own with more caution. So the
+    marks go around the function to which torch's `step` hands the arithmetic.
+    """
+    weights = [weight for weight in params if weight.requires_grad]
+    for weight in weights[:2]:  # the first layer's gradients are the last to be made
+        weight.register_post_accumulate_grad_hook(lambda _: probe.mark("backward done"))
+    names = vars(sys.modules[torch.optim.Adam.__module__])
+    update = names["adam"]
+
+    def marked_update(*arguments: Any, **options: Any) -> None:
         probe.mark("update")
-        super().step(closure)
+        update(*arguments, **options)
         probe.mark("updated")
+
+    names["adam"] = marked_update
+    return torch.optim.AdamW(weights, lr=1e-4, fused=fused or None)
 
 
 class RestoreTimer:
