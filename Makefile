@@ -1,10 +1,13 @@
 PYTHON ?= python3
+WHEELS_PYTHON ?= 3.12
+DEVICE ?= cuda
+REPORT ?= gpu-check.md
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PRODUCT := .venv/.product
 TOOLS := .venv/.tools
 
-.PHONY: run test test-all test-s3 test-slurm setup lint chaos bench
+.PHONY: run test test-all test-s3 test-slurm setup lint chaos bench wheels gpu-check
 
 # Trains the starter project; run it again to resume. Overrides: make run ARGS="train.max_steps=900"
 run: $(PRODUCT) starter/run.yaml
@@ -33,6 +36,14 @@ chaos: $(TOOLS)
 
 bench: $(TOOLS)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Fills wheels/ for gpu-check. WHEELS_PYTHON is the version of Python on the machine with the GPU.
+wheels:
+	$(PYTHON) -m benchmarks.gpu_check.wheels $(WHEELS_PYTHON)
+
+# Needs no network. PYTHON must have torch. See docs/gpu.md.
+gpu-check:
+	@exec $(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --report "$(REPORT)" $(ARGS)
 
 setup: $(TOOLS)
 

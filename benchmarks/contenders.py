@@ -135,7 +135,7 @@ class HandLoop(Contender):
 
 class Traind(Contender):
     def __init__(
-        self, options: Options, model: dict[str, Any], fused: bool = True, **sections: Any
+        self, options: Options, model: dict[str, Any], *, fused: bool = True, **sections: Any
     ) -> None:
         super().__init__(options)
         config = {

@@ -52,7 +52,7 @@ def _take_turns(
     turns: dict[str, list[list[Mark]]] = defaultdict(list)
     with (
         running(HandLoop(options, state, fused)) as plain,
-        running(Traind(options, state, fused)) as ours,
+        running(Traind(options, state, fused=fused)) as ours,
     ):
         for contender in (plain, ours):
             contender.connect()

@@ -171,7 +171,10 @@ def _ballasted(options: Options, tensors: int, megabytes: int, changing: int) ->
 
 def memory(options: Options) -> list[Verdict]:
     """A snapshot at every one of 200 steps, and a checkpoint at every twentieth."""
-    often = {"checkpoint": {"every_steps": 20, "keep_last": 1}, "recovery": {"snapshot_share": 1}}
+    often: dict[str, Any] = {
+        "checkpoint": {"every_steps": 20, "keep_last": 1},
+        "recovery": {"snapshot_share": 1},
+    }
     samples: dict[str, list[float]] = defaultdict(list)
     with running(HandLoop(options, GPT2)) as plain, running(Traind(options, GPT2, **often)) as ours:
         for contender in (plain, ours):
