@@ -53,6 +53,8 @@ class Savers:
         if kind not in self._stagers:
             options = StagingOptions(self._is_cuda, True, False, self._is_cuda)
             self._stagers[kind] = DefaultStager(options)
+            # torch 2.11 calls this after every save, and would make and pin its buffers anew.
+            vars(self._stagers[kind]._state_dict_stager)["close"] = lambda: None
         writer = dcp.FileSystemWriter(folder, thread_count=2, sync_files=True)
         response: Any = dcp.async_save(
             self._dcp_state(),
