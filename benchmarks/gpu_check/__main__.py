@@ -38,13 +38,16 @@ def main() -> None:
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
-        work = [_tests(device, scratch), *_benchmarks(device, scratch)]
+        work = [pytest_stage(device, scratch), *_benchmarks(device, scratch)]
         stages = [*_preparations(device), *(each for each in work if each.name in arguments.only)]
         title = f"make gpu-check DEVICE={device}, {time.strftime('%Y-%m-%d %H:%M %Z')}"
         report = Report(arguments.report, title, [Result(stage.name) for stage in stages])
         report.write()
         with contextlib.suppress(KeyboardInterrupt):
             run_stages(stages, arguments.seconds, report, scratch)
+    for test in report.tests:
+        if test.outcome != "passed":
+            print(f"{test.outcome}: {test.name}")
     print(f"{report.summary()} The report is {report.path}")
     sys.exit(0 if report.has_passed else 1)
 
@@ -57,7 +60,7 @@ def _preparations(device: str) -> list[Stage]:
     ]
 
 
-def _tests(device: str, scratch: Path) -> Stage:
+def pytest_stage(device: str, scratch: Path) -> Stage:
     """The workers share the one GPU, and take the tests in the order that pytest collects them."""
     workers = min(max(2, len(os.sched_getaffinity(0)) // 2), _MOST_WORKERS)
     outcomes = scratch / "outcomes.json"

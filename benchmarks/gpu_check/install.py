@@ -33,9 +33,10 @@ def main() -> None:
         settings.write_text(f"[build]\nbuild_base = {scratch}/build\n")
         environment = {k: v for k, v in os.environ.items() if not k.startswith("PIP_")}
         environment |= {"DIST_EXTRA_CONFIG": str(settings), "PIP_CONFIG_FILE": os.devnull}
-        if subprocess.run(install, env=environment).returncode:
-            version = sysconfig.get_python_version()
-            sys.exit(f"pip failed. This Python needs `make wheels WHEELS_PYTHON={version}`.")
+        done = subprocess.run(install, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        remedy = f"make wheels WHEELS_PYTHON={sysconfig.get_python_version()}"
+        sys.exit(f"{done.stdout}{done.stderr}pip failed. Are the wheels those of `{remedy}`?")
     _share_packages()
     print(f"Installed traind in {VENV}, with the system's {', '.join(['torch', *kept])}.")
 

@@ -28,8 +28,8 @@ class Recorder:
         if report.passed:
             return
         path = self._root / report.nodeid
-        if report.failed and path.is_file() and "gpu" not in path.read_text():
-            self._note(report.nodeid, "skipped", "It cannot be imported here, and marks no test.")
+        if path.is_file() and "gpu" not in path.read_text():
+            print(f"{report.nodeid} cannot be imported here, and has no GPU test.")
         else:
             self._note_report(report)
 
