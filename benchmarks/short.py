@@ -8,14 +8,14 @@ from benchmarks.contenders import HandLoop, Options, Traind, model, running
 from benchmarks.report import Verdict, against_best, show
 
 _PEERS = ("DCP, thread", "DCP, process")
-_STEPS = 5
+_STEPS = 3
 
 
 def _transformer(options: Options) -> dict[str, Any]:
-    """With AdamW it has 3 GB of state on a GPU, and 0.2 GB on the CPU."""
+    """With AdamW it has 3 GB of state on a GPU, and 0.1 GB on the CPU."""
     if options.device == "cuda":
         return model("Gpt2", width=1024, depth=16, rows=64)
-    return model("Gpt2", width=256, depth=4)
+    return model("Gpt2", width=128, depth=4)
 
 
 def short_checkpoints(options: Options) -> list[Verdict]:

@@ -13,12 +13,12 @@ from benchmarks.gpu_check.install import PYTHON
 from benchmarks.gpu_check.report import Report, Result
 from benchmarks.gpu_check.stages import Stage, run_stages
 
-_TESTS_SHARE = 280
+_TESTS_SHARE = 255
 _BENCHMARKS = {  # each part's rounds, and its share of the time
     "short_checkpoints": (3, 80),
-    "short_steps": (1, 55),
+    "short_steps": (1, 70),
     "short_recovery": (2, 65),
-    "overhead": (1, 50),
+    "overhead": (1, 55),
 }
 _SECONDS_FOR_A_TEST = 150
 _MOST_WORKERS = 8
