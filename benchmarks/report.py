@@ -24,7 +24,9 @@ class Verdict:
 
     @property
     def is_met(self) -> bool:
-        return bool((operator.ge if self.at_least else operator.le)(self.ratio, self.target))
+        """Noise can make a peer's added time negative, and then the ratio proves nothing."""
+        holds = operator.ge if self.at_least else operator.le
+        return self.theirs > 0 and bool(holds(self.ratio, self.target))
 
     def row(self) -> str:
         target = f"{'≥' if self.at_least else '≤'} {self.target:g}"
