@@ -53,6 +53,8 @@ class Savers:
         if kind not in self._stagers:
             options = StagingOptions(self._is_cuda, True, False, self._is_cuda)
             self._stagers[kind] = DefaultStager(options)
+            # torch 2.11 calls this after every save, and would make and pin its buffers anew.
+            vars(self._stagers[kind]._state_dict_stager)["close"] = lambda: None
         writer = dcp.FileSystemWriter(folder, thread_count=2, sync_files=True)
         response: Any = dcp.async_save(
             self._dcp_state(),
@@ -114,7 +116,8 @@ class Savers:
             size = -(-sum(tensor.nbytes for tensor in self._tensors()) // 4096) * 4096
             self._raw = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8).zero_()
             if self._is_cuda:
-                torch.cuda.cudart().cudaHostRegister(self._raw.data_ptr(), size, 0)
+                result = torch.cuda.cudart().cudaHostRegister(self._raw.data_ptr(), size, 0)
+                torch.cuda.check_error(result)
         return self._raw
 
     def _tensors(self) -> Iterator[torch.Tensor]:
