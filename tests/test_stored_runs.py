@@ -4,7 +4,8 @@ Each of `RUNS` is the harness's plain job, with a scale of 0.5 from step 2, a pi
 checkpoint, an evaluation on request at step 3, and a preemption at step 6. Each of `RICH` was
 killed at step 4, rolled back to step 2 on request, and preempted at step 6. `INCIDENTS`
 diverged at step 8 and went back; there its checkpoint of step 6 was found damaged, and it was
-paused and stopped at step 7. `HALF` was preempted at step 6.
+paused and stopped at step 7. `HALF` was preempted at step 6, and each of `CORRECTED` and
+`SHIFTING` at the step that its test names.
 """
 
 import json
@@ -16,7 +17,7 @@ import torch
 import toy
 
 import traind
-from tests.harness import RANDOM, needs_fsdp
+from tests.harness import RANDOM, needs_fsdp, slow
 from tests.plain_loop import train_by_hand
 
 STORED = Path(__file__).with_name("stored") / "format-1"
@@ -51,6 +52,37 @@ INCIDENTS = {
     "cluster": {"nodes": "1:2", "address": "127.0.0.1", "node_name": "a", "join_seconds": 0},
 }
 HALF = {"train.precision": "fp16"}
+SHIFTING = {
+    "model._target_": "shifting.Memory",
+    "optimizer._target_": "shifting.without_first_layer",
+    "hooks": [{"_target_": "shifting.AddsFirstLayer"}],
+    "data.sampler": {"_target_": "shifting.Reshuffled"},
+    "train.max_steps": 16,
+}
+CORRECTED = {
+    "complex": {
+        "model._target_": "shifting.Fourier",
+        "ema": {"decay": 0.9, "warmup_steps": 0},
+        "data.val.noisy": True,
+        "data.test": {"_target_": "toy.Points", "split": "val", "size": 10, "noisy": True},
+    },
+    "language": {
+        "model": {"_target_": "language.model"},
+        "step": None,
+        "data.train": {"_target_": "language.Texts", "labelled": [3, 32, 4, 32] * 4},
+        "data.val": None,
+        "data.batch_size": 4,
+        "data.micro_batch_size": 1,
+        "optimizer": SGD,
+        "train.max_steps": 4,
+    },
+    "fsdp-bf16": {
+        "model._target_": "toy.Deep",
+        "train.precision": "bf16",
+        "optimizer": SGD,
+        "cluster": {"ranks_per_node": 2, "strategy": "fsdp", "wrap": "Block"},
+    },
+}
 
 
 def halve(step, optimizer):
@@ -118,3 +150,30 @@ def test_one_in_half_precision_keeps_its_scaler(make_project):
     assert "resumed at step 6" in project.run()
     manifest = json.loads(Path(project.checkpoints()[0]["location"], "manifest.json").read_text())
     assert manifest["state"]["scaler"]["_growth_tracker"] == 10
+
+
+def test_one_whose_state_had_changed_its_form_resumes(make_project, uninterrupted):
+    project = make_project(SHIFTING)
+    shutil.copytree(STORED / "shifting", project.run_dir)
+    output = project.run()
+    assert "resumed at step 14" in output
+    assert "an earlier traind" not in output
+    expected = uninterrupted(SHIFTING).weights()
+    torch.testing.assert_close(dict(project.weights()), dict(expected), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "corrections"),
+    [
+        ("complex", 6, ["averages complex weights", "draw other random numbers"]),
+        slow("language", 2, ["weighted by their tokens"]),
+        pytest.param("fsdp-bf16", 3, ["added in float32"], marks=[needs_fsdp, *slow().marks]),
+    ],
+)
+def test_one_whose_numbers_were_wrong_is_told_so(make_project, name, step, corrections):
+    project = make_project(CORRECTED[name])
+    shutil.copytree(STORED / name, project.run_dir)
+    output = project.run()
+    assert f"resumed at step {step}" in output
+    assert output.count("an earlier traind began this run") == len(corrections)
+    assert all(correction in output for correction in corrections)

@@ -8,8 +8,10 @@ from traind.core.config.changes import Change
 from traind.core.config.reader import KeyPath, dotted
 from traind.core.manifest import STREAM_READERS
 from traind.trainer.data.stream import StreamFeed
+from traind.trainer.features.eval_weights import EVALUATED
 from traind.trainer.job import Job
 from traind.trainer.optimizer_building import config_prefix
+from traind.trainer.snapshot.registry import FORMS
 from traind.trainer.tracebacks import summary
 
 _STREAM_KEYS = ("data.train", "data.batch_size", "data.micro_batch_size", "data.split_stream")
@@ -40,7 +42,7 @@ def adapt_state(
 ) -> set[str]:
     """Edits `state`, and returns the components that are not to be loaded from it."""
     changed = _Changed(job, changes)
-    anew = {"scaler"} if changed.under("train", "precision") else set()
+    anew = {EVALUATED, "scaler"} if changed.under("train", "precision") else {EVALUATED}
     for name in job.registry.names | state.keys():
         kind, _, rest = name.partition(".")
         key: KeyPath = ("optimizers", rest, "step") if kind == "step" and rest else (name,)
@@ -57,6 +59,8 @@ def adapt_state(
 
     if job.ema and "ema" not in state:
         state["ema"], state["ema.counter"] = state["model"], {"updates": 0}
+        if FORMS in state:
+            state[FORMS]["ema"] = state[FORMS].get("model", {})
     elif not job.ema:
         anew |= {"ema", "ema.counter"}
     is_stream = isinstance(job.data.train, StreamFeed) or "data" in state

@@ -24,7 +24,7 @@ class BufferGuard:
             if has_state(other) and not isinstance(other, nn.Module)
         ]
         self._saved_extras: list[Any] = []
-        self._owners = [(name, module) for name, module in root.named_modules() if module._buffers]
+        self._owners = list(root.named_modules())
         self._saved: list[tuple[str, nn.Module, str, torch.Tensor, torch.Tensor]] = []
 
     def save(self) -> None:

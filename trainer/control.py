@@ -70,7 +70,11 @@ class Control:
         self._paused = plan.paused
         self.steering = plan.steering
         self._evaluation_orders: list[Order] = []
-        self._names = MetricNames(job.progress.metrics, lambda text: self.report(Warned(text)))
+        self._names = MetricNames(
+            job.progress.metrics,
+            lambda text: self.report(Warned(text)),
+            job.settings.needed_metrics,
+        )
         self._leaving = False
         self._blocked = 0.0
         self._slot: int | None = None

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from traind.core.config.reader import KeyPath
 from traind.core.config.schema import DEFAULT_OPTIMIZER, Settings
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.features.lightning import Lightning
+from traind.trainer.features.tokens import token_counter
 from traind.trainer.instantiate import Builder
+from traind.trainer.metrics import Number
 from traind.trainer.snapshot.codec import dtype_name
 
 ONLY_THE_LOSS = "A step only computes the loss: traind calls zero_grad, backward and the optimizer"
@@ -31,6 +33,8 @@ class Step:
     key: KeyPath
     """The config key that an error names."""
     loss: str = "loss"
+    count_targets: Callable[[MicroBatch], Number] | None = None
+    """Gives what the loss is a mean over, where that is not the samples."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,12 @@ def choose_steps(
         main = _method_step(model, "train_step", optimizer)
         if evaluation is None and hasattr(model, "val_step"):
             evaluation = _method_step(model, "val_step", optimizer)
-    main = main or Step(_keyword_step, ("step",))
+    main = main or Step(_keyword_step, ("step",), count_targets=token_counter(model))
 
     train = {} if settings.optimizers else {DEFAULT_OPTIMIZER: main}
     for name, named in settings.optimizers.items():
         step = function_step(f"step.{name}", ("optimizers", name, "step"), named.step) or main
-        train[name] = Step(step.call, step.key, named.loss)
+        train[name] = replace(step, loss=named.loss)
     distinct = {step.call: step for step in train.values()}
     return Steps(train, [evaluation] if evaluation else list(distinct.values()), objects)
 

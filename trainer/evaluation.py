@@ -49,11 +49,12 @@ def evaluate(job: Job, split: str, overseer: Overseer | None = None) -> dict[str
     job.copier.fence()
     before = job.modes.has_own_switch and _fingerprint(_tensors(job, models))
     averaged = job.ema.evaluating() if job.ema and wanted != "live" else contextlib.nullcontext()
-    with job.modes.evaluating(), averaged, job.hooks.held():
+    with job.eval_weights.in_place(), job.modes.evaluating(), averaged, job.hooks.held():
         # Some layers fold an adapter into their weight in `eval()`.
         may_save = not before or all(
             job.group.exchange(before == _fingerprint(_tensors(job, models)))
         )
+        may_save &= not job.eval_weights.optimizations
         for mode, model in models.items():
             with overseer.probing(mode):
                 between_batches = functools.partial(overseer.between_batches, may_save)
@@ -80,7 +81,7 @@ def _one_pass(
     with torch.no_grad():
         batches = job.data.held_out[split].evaluation_batches(at_boundary)
         for batch, counts in job.passes.rounds(batches):
-            forward = functools.partial(_forward, job, batch, model)
+            forward = functools.partial(_forward, job, split, batch, model)
             if not counts:
                 with uncounted(model):
                     job.passes.with_weights(model, forward)
@@ -107,8 +108,10 @@ def _one_pass(
     return metrics
 
 
-def _forward(job: Job, batch: MicroBatch, model: nn.Module) -> list[Output]:
-    seed_at(job.settings.seed, "evaluate", batch.position)
+def _forward(job: Job, split: str, batch: MicroBatch, model: nn.Module) -> list[Output]:
+    seed_at(
+        job.settings.seed, "evaluate" if split == "val" else f"evaluate {split}", batch.position
+    )
     return [job.task(step, batch, model) for step in job.task.steps.evaluate]
 
 

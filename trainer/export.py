@@ -10,12 +10,13 @@ import torch
 from traind.core.catalog import read_manifest
 from traind.core.errors import TraindError, UsageError
 from traind.core.store import Store
+from traind.trainer.features.eval_weights import EVALUATED
 from traind.trainer.snapshot.restore import SavedCheckpoint
 
 
 def export_weights(store: Store, checkpoint: str, out: Path, ema: bool = False) -> None:
     saved = SavedCheckpoint(store, read_manifest(store, checkpoint))
-    component = "ema" if ema else "model"
+    component = "ema" if ema else EVALUATED if EVALUATED in saved.components else "model"
     if component not in saved.components:
         raise UsageError(
             f"--ema: checkpoint {checkpoint} has no averaged weights; its run set no `ema`"

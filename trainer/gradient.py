@@ -78,7 +78,7 @@ class Gradient:
 
 def _backpropagate(job: Job, name: str, batch: Batch) -> Tally:
     step, turn = job.task.steps.train[name], list(job.optimizations).index(name)
-    job.task.clear_gradients()
+    job.clear_gradients()
     try:
         tally = job.passes.backpropagate(step, turn, batch, job.scaler.scale)
     except RuntimeError as error:

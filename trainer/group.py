@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+import xxhash
 
 from traind.core.errors import DeviceError
 from traind.core.messages import Launch
@@ -60,12 +61,22 @@ class Group:
 
     def broadcast_buffers(self, module: torch.nn.Module) -> None:
         """Give every rank the buffers of rank 0, which are the live ones under DDP."""
-        if self.size > 1:
-            for buffer in module.buffers():
-                packed = buffer.detach().contiguous()
-                dist.broadcast(packed.reshape(-1).view(torch.uint8), src=0)
-                if not buffer.is_contiguous():
-                    buffer.detach().copy_(packed)
+        if self.size == 1:
+            return
+        own = {name: (buffer.shape, buffer.dtype) for name, buffer in module.named_buffers()}
+        is_alike = len(set(self.exchange(xxhash.xxh3_64_digest(repr(own).encode())))) == 1
+        for name, (shape, dtype) in (own if is_alike else self.gather(own)[0]).items():
+            path, _, last = name.rpartition(".")
+            buffers = module.get_submodule(path)._buffers
+            if own.get(name) != (shape, dtype):  # it grows with the data that each rank sees
+                device = next(module.parameters()).device
+                buffers[last] = torch.empty(shape, dtype=dtype, device=device)
+            buffer = buffers[last]
+            assert buffer is not None
+            packed = buffer.detach().contiguous()
+            dist.broadcast(packed.reshape(-1).view(torch.uint8), src=0)
+            if not buffer.is_contiguous():
+                buffer.detach().copy_(packed)
 
 
 def meet(launch: Launch, port: int, listener: int | None) -> dist.Store:

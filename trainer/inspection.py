@@ -16,12 +16,14 @@ from traind.core.progress import Progress
 from traind.trainer.building import build_job, run_values
 from traind.trainer.data.feeds import build_data
 from traind.trainer.evaluation import evaluate
+from traind.trainer.features.eval_weights import EVALUATED
 from traind.trainer.group import Group
 from traind.trainer.job import Job
 from traind.trainer.platform import set_up_process
 from traind.trainer.pretrained.init import Init
 from traind.trainer.resume import load_state, start_job
 from traind.trainer.snapshot.memory import Reserve
+from traind.trainer.snapshot.registry import FORMS
 from traind.trainer.snapshot.restore import SavedCheckpoint
 from traind.trainer.tracebacks import summary, user_traceback
 
@@ -70,11 +72,12 @@ def evaluate_job(
         job = build_job(
             config, group, device, data, copy.deepcopy(saved.progress), for_training=False
         )
-        job.hooks.call("before_run", job.task.model, splits[0])
+        job.begin(splits[0])
         wanted = {n for n in job.registry.names if n.partition(".")[0] not in _FOR_TRAINING_ONLY}
-        state = saved.load_components(
-            wanted & saved.components, to=job.registry.destinations(Reserve(), device)
-        )
+        to = job.registry.destinations(Reserve(), device)
+        state = saved.load_components({*wanted, FORMS} & saved.components, to=to)
+        if EVALUATED in saved.components:
+            state["model"] = saved.load_components([EVALUATED])[EVALUATED]
         new_hooks = job.hooks.states.keys() - saved.components
         load_state(job, state, saved.origin, anew=(job.registry.names - wanted) | new_hooks)
     else:
@@ -83,7 +86,7 @@ def evaluate_job(
         job = build_job(
             config, group, device, data, Progress(), init.load_weights, for_training=False
         )
-        job.hooks.call("before_run", job.task.model, splits[0])
+        job.begin(splits[0])
         print(*notes, sep="\n", end="\n" if notes else "")
     metrics: dict[str, float] = {}
     job.hooks.take_logged()

@@ -14,6 +14,7 @@ from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.data.feeds import Data
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.features.ema import Ema
+from traind.trainer.features.eval_weights import EVALUATED, EvalWeights
 from traind.trainer.features.hooks import Hooks
 from traind.trainer.features.set_metrics import SetMetric
 from traind.trainer.group import Group
@@ -62,6 +63,8 @@ class Job:
         for name, optimization in self.optimizations.items():
             registry.add(f"optimizer.{name}", optimization, replicated=True)
             registry.add(f"scheduler.{name}", optimization.scheduler)
+        if self.eval_weights.optimizations:
+            registry.add(EVALUATED, self.eval_weights, replicated=True)
         registry.add("scaler", self.scaler if self.scaler.is_enabled() else None)
         registry.add("ema", self.ema.module if self.ema else None)
         registry.add("ema.counter", self.ema)
@@ -70,6 +73,22 @@ class Job:
         registry.add("data", self.data.train)
         registry.add("epoch_means", self.epoch_means)
         return registry
+
+    @cached_property
+    def eval_weights(self) -> EvalWeights:
+        return EvalWeights(self.task.model, self.optimizations.values())
+
+    def begin(self, mode: str = "train") -> None:
+        """Call this before any state is loaded, so that what a hook does cannot count twice."""
+        self.hooks.call("before_run", self.task.model, mode)
+        self.registry.note_as_built(may_be_rebuilt=self.hooks.wants("before_run"))
+
+    def clear_gradients(self) -> None:
+        """A weight that was made during training is known only to its optimizer."""
+        self.task.clear_gradients()
+        for optimization in self.optimizations.values():
+            for weight in optimization.parameters if optimization.is_lent else ():
+                weight.grad = None
 
     @cached_property
     def buffers(self) -> BufferGuard:

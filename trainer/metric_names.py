@@ -1,39 +1,68 @@
 """Bounds the names that a run's metrics have, since each one costs memory and storage for good."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from traind.core.errors import well_formed
 
 MAX_NAMES = 1000
 MAX_NAME_LENGTH = 200
-_SHOWN_LENGTH = 60
+_SHOWN_LENGTH, _SHOWN_NAMES = 60, 3
+_MOST_WARNINGS = 20
+_OUR_OWN = re.compile(r"lr/.*|\w+/(loss|grad_norm)(/.*)?|train/skipped_batches")
 
 
 class MetricNames:
-    def __init__(self, known: Iterable[str], warn: Callable[[str], None]) -> None:
-        self._known, self._tell = set(known), warn
-        self._warned: set[str] = set()
+    """traind's own names, and those that the config relies on, have a limit of their own."""
+
+    def __init__(
+        self, known: Iterable[str], warn: Callable[[str], None], needed: Collection[str] = ()
+    ) -> None:
+        self._tell, self._needed = warn, needed
+        self._known: set[str] = set()
+        self._counts = {True: 0, False: 0}
+        self._warned: set[tuple[str, str]] = set()
+        for name in known:
+            self._add(name)
 
     def admit(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Those whose names are known, or still fit. Each limit is warned of once."""
-        return {name: value for name, value in metrics.items() if self._admits(name)}
+        """Those whose names are known, or still fit. The rest are warned of, once for each cause
+        and each family of names, such as `train/`."""
+        dropped: dict[tuple[str, str], list[str]] = {}
+        for name in metrics:
+            if name in self._known:
+                continue
+            if cause := self._objection(name):
+                dropped.setdefault((cause, name.partition("/")[0] * ("/" in name)), []).append(name)
+            else:
+                self._add(name)
+        for kind, names in dropped.items():
+            if kind not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(kind)
+                self._tell(f"{_listed(names)} dropped, as any more like it will be: {kind[0]}")
+        return {name: value for name, value in metrics.items() if name in self._known}
 
-    def _admits(self, name: str) -> bool:
-        if name in self._known:
-            return True
+    def _is_reserved(self, name: str) -> bool:
+        return name in self._needed or bool(_OUR_OWN.fullmatch(name))
+
+    def _add(self, name: str) -> None:
+        self._known.add(name)
+        self._counts[self._is_reserved(name)] += 1
+
+    def _objection(self, name: str) -> str | None:
         if len(name) > MAX_NAME_LENGTH:
-            self._warn(name, f"a name may have at most {MAX_NAME_LENGTH} characters. Shorten it")
-        elif name != well_formed(name):
-            self._warn(name, "a name must be valid Unicode")
-        elif len(self._known) >= MAX_NAMES:
+            return f"a name may have at most {MAX_NAME_LENGTH} characters. Shorten it"
+        if name != well_formed(name):
+            return "a name must be valid Unicode"
+        if self._counts[self._is_reserved(name)] >= MAX_NAMES:
             advice = "Keep steps, ids and other things that vary out of the names"
-            self._warn(name, f"a run may have at most {MAX_NAMES} metric names. {advice}")
-        else:
-            self._known.add(name)
-        return name in self._known
+            return f"a run may have at most {MAX_NAMES} metric names of yours. {advice}"
+        return None
 
-    def _warn(self, name: str, cause: str) -> None:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            shown = name if len(name) <= _SHOWN_LENGTH else name[:_SHOWN_LENGTH] + "..."
-            self._tell(f"the metric {shown!r} is dropped, as any more like it will be: {cause}")
+
+def _listed(names: list[str]) -> str:
+    cut = (name if len(name) <= _SHOWN_LENGTH else name[:_SHOWN_LENGTH] + "..." for name in names)
+    shown = ", ".join(map(repr, list(cut)[:_SHOWN_NAMES]))
+    if len(names) == 1:
+        return f"the metric {shown} is"
+    return f"{len(names)} metrics ({shown}{', ...' * (len(names) > _SHOWN_NAMES)}) are"

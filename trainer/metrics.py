@@ -1,12 +1,13 @@
 """Weighted means of what the step function returns."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
 
 Sums = dict[str, tuple[float, float]]
-"""The weighted sum and the total weight, by name."""
+"""The weighted sum and the total weight, by name. With no weight at all, it is the first value."""
 
 Number = float | torch.Tensor
 
@@ -45,7 +46,16 @@ class Tally:
         self._entries += [(name, value, weight) for name, value in values.items()]
 
     def values(self, name: str) -> list[Number]:
-        return [value for own, value, _ in self._entries if own == name]
+        """One that has no weight counts as 0: a mean over nothing is NaN, and no fault."""
+        return [
+            torch.where(weight != 0, value, 0.0)
+            if isinstance(weight, torch.Tensor)
+            else value
+            if weight
+            else 0.0
+            for own, value, weight in self._entries
+            if own == name
+        ]
 
     @property
     def numbers(self) -> list[Number]:
@@ -55,20 +65,30 @@ class Tally:
         """`fetched` are the `numbers`, if they have come to the host together with others."""
         floats = Fetch(self.numbers).result() if fetched is None else fetched
         entries = zip(self._entries, floats[::2], floats[1::2], strict=True)
-        return merge({name: (v * weight, weight)} for (name, *_), v, weight in entries if weight)
+        return merge(
+            {name: (value * (weight or 1), weight)}
+            for (name, *_), value, weight in entries
+            if weight or math.isfinite(value)
+        )
 
 
 def merge(parts: Iterable[Sums]) -> Sums:
     merged: Sums = {}
     for part in parts:
         for name, (total, weight) in part.items():
-            so_far = merged.get(name, (0.0, 0.0))
-            merged[name] = so_far[0] + total, so_far[1] + weight
+            so_far = merged.setdefault(name, (total, 0.0))
+            if weight:
+                merged[name] = (so_far[0] if so_far[1] else 0.0) + total, so_far[1] + weight
     return merged
 
 
+def mean(sums: Sums, name: str) -> float:
+    total, weight = sums.get(name, (0.0, 0.0))
+    return total / (weight or 1)
+
+
 def means(sums: Sums, prefix: str) -> dict[str, float]:
-    return {f"{prefix}/{name}": total / weight for name, (total, weight) in sums.items()}
+    return {f"{prefix}/{name}": mean(sums, name) for name in sums}
 
 
 class EpochMeans:

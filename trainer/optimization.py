@@ -1,4 +1,4 @@
-"""An optimizer with its scheduler: the update, and their state by parameter name."""
+"""An optimizer with its scheduler, and the update that it makes."""
 
 import contextlib
 import inspect
@@ -14,12 +14,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from traind.core.errors import UsageError
 from traind.trainer.features.warmup import Warmup
 from traind.trainer.fsdp.tensors import local
-
-HOST_SCALARS = ("step", "mu_product")
-"""The state that torch's optimizers keep on the host, unless they are fused or capturable."""
+from traind.trainer.snapshot.optimizers import Names, OptimizerState
 
 _CLIP_EPSILON = 1e-6  # as in torch
 # The keys of a parameter group that torch's schedulers write.
@@ -37,25 +34,14 @@ class Schedule:
     warmup: Warmup = field(default_factory=Warmup)
 
 
-class Optimization:
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        names: Mapping[nn.Parameter, str],
-        schedule: Schedule,
-    ) -> None:
-        self.optimizer, self.schedule, self.scheduler = optimizer, schedule, schedule.scheduler
-        self._names = names
-        self.is_lent = False
-        """Whether the user's code has had the optimizer in hand."""
+class Optimization(OptimizerState):
+    def __init__(self, optimizer: torch.optim.Optimizer, names: Names, schedule: Schedule) -> None:
+        super().__init__(optimizer, names)
+        self.schedule, self.scheduler = schedule, schedule.scheduler
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         # A resume, and the replay of a schedule, rightly step the scheduler first.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
-
-    @property
-    def parameters(self) -> list[nn.Parameter]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def lr(self, step: int, scale: float = 1.0) -> list[float]:
         """What the update after `step` completed ones uses."""
@@ -67,17 +53,25 @@ class Optimization:
     def follows_metric(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
 
-    def by_name(self) -> dict[str, nn.Parameter]:
-        return {self._names[parameter]: parameter for parameter in self.parameters}
+    @property
+    def has_eval_mode(self) -> bool:
+        """A schedule-free optimizer trains at one point, and has its result at another."""
+        return all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
 
-    def resting_state(self) -> list[torch.Tensor]:
-        """What only an update changes. Others' optimizers may use hooks on the forward pass."""
-        is_torchs = any(
-            kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Optimizer
-            for kind in type(self.optimizer).__mro__
-        )
-        states = self.optimizer.state.values() if is_torchs and not self.is_lent else []
-        return [v for state in states for v in state.values() if isinstance(v, torch.Tensor)]
+    def enter_train_mode(self) -> None:
+        self.optimizer.train()  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The weights are those of `eval()`. They come back from a copy, since `train()` rounds."""
+        copies = {weight: local(weight).detach().clone() for weight in self.parameters}
+        groups = [dict(group) for group in self.optimizer.param_groups]
+        self.optimizer.eval()  # type: ignore[attr-defined]
+        yield
+        self.enter_train_mode()
+        torch._foreach_copy_([local(weight).detach() for weight in copies], [*copies.values()])
+        for group, before in zip(self.optimizer.param_groups, groups, strict=False):
+            group.update(before)  # a hook may have put it in eval mode before
 
     def gradient_norm(self, rank: int, clips: bool) -> tuple[torch.Tensor | float, bool]:
         """The norm, and whether it is only of this rank's part of the gradients."""
@@ -138,45 +132,6 @@ class Optimization:
         for group, rate in zip(groups, scheduled, strict=True):
             group["lr"] = rate
 
-    def state_dict(self) -> dict[str, Any]:
-        names = [self._names[parameter] for parameter in self.parameters]
-        state = self.optimizer.state_dict()
-        return {
-            **state,
-            "state": {
-                names[key] if isinstance(key, int) else key: value
-                for key, value in state["state"].items()
-            },
-            "param_groups": [
-                {**group, "params": [names[index] for index in group["params"]]}
-                for group in state["param_groups"]
-            ],
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        groups = self.optimizer.param_groups
-        expected = [[self._names[parameter] for parameter in group["params"]] for group in groups]
-        if [group["params"] for group in state["param_groups"]] != expected:
-            raise UsageError("its parameter groups are not those that the checkpoint has")
-        parameters = self.by_name()
-        indices = {name: index for index, name in enumerate(parameters)}
-        self.optimizer.load_state_dict(
-            {
-                **state,
-                "state": {indices.get(name, name): value for name, value in state["state"].items()},
-                "param_groups": [
-                    {**group, "params": [indices[name] for name in group["params"]]}
-                    for group in state["param_groups"]
-                ],
-            }
-        )
-        for group in self.optimizer.param_groups:
-            all_on_device = bool(group.get("fused") or group.get("capturable"))
-            for parameter in group["params"]:
-                for key, saved in state["state"].get(self._names[parameter], {}).items():
-                    live = self.optimizer.state[parameter]
-                    live[key] = _as_saved(live.get(key, saved), saved, parameter, all_on_device)
-
     def replay_schedule(self, step: int, epoch: int, steps_per_epoch: int | None) -> None:
         """Bring a new scheduler to where it would be by now."""
         waited = self.schedule.warmup.steps
@@ -193,7 +148,7 @@ class Optimization:
         for saved, new in zip(state["param_groups"], self.optimizer.param_groups, strict=False):
             keys = new.keys() if "_args_" in changed else {*changed, *_SCHEDULED_KEYS} & new.keys()
             groups.append({**saved, **{key: new[key] for key in keys if key != "params"}})
-        return {**state, "param_groups": groups}
+        return {**state, "param_groups": groups + state["param_groups"][len(groups) :]}
 
 
 class LentOptimizers(Mapping[str, torch.optim.Optimizer]):
@@ -214,18 +169,3 @@ class LentOptimizers(Mapping[str, torch.optim.Optimizer]):
 
     def __len__(self) -> int:
         return len(self._optimizations)
-
-
-def _as_saved(loaded: Any, saved: Any, parameter: nn.Parameter, all_on_device: bool) -> Any:
-    """Undo what torch's `load_state_dict` does: it casts state to the parameter's type and device,
-    and turns text into generators. Also give state the parameter's memory layout, as when it was
-    made."""
-    if isinstance(saved, str):
-        return saved
-    if not isinstance(saved, torch.Tensor) or not isinstance(loaded, torch.Tensor):
-        return loaded
-    if saved.is_cpu and not (parameter.is_cpu or all_on_device):
-        return saved
-    if saved.shape == parameter.shape and not saved.is_sparse and not parameter.is_contiguous():
-        return torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
-    return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)

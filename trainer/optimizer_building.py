@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from traind.core.config.features import GroupConfig, OptimizerConfig
 from traind.core.config.loading import Config
@@ -17,7 +16,7 @@ from traind.trainer.instantiate import Builder
 from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.task import Task
 
-Names = Mapping[nn.Parameter, str]
+Names = Mapping[torch.Tensor, str]
 
 
 def config_prefix(settings: Settings, name: str) -> KeyPath:
@@ -28,21 +27,21 @@ def build_optimizers(
     config: Config, builder: Builder, task: Task, lightning: Lightning | None
 ) -> dict[str, Optimization]:
     settings = config.settings
-    names = {parameter: name.removeprefix("model.") for name, parameter in task.named_parameters()}
+    names = task.weight_names()
     if not any(parameter.requires_grad for parameter in names):
         raise config.source.error(("model",), "it has no trainable parameters")
     if settings.optimizers:
         return {
-            name: _build(config, builder, ("optimizers", name), named, names, named.params)
+            name: _build(config, builder, ("optimizers", name), named, task, named.params)
             for name, named in settings.optimizers.items()
         }
     if settings.optimizer:
-        return {DEFAULT_OPTIMIZER: _build(config, builder, (), settings, names, None)}
+        return {DEFAULT_OPTIMIZER: _build(config, builder, (), settings, task, None)}
     if lightning is None or settings.param_groups or settings.scheduler:
         raise config.source.error(("optimizer",), "this key is required")
     optimizer, scheduler, interval, metric = lightning.configure_optimizers()
     schedule = Schedule(scheduler, interval, metric, Warmup(settings.warmup))
-    optimization = Optimization(optimizer, names, schedule)
+    optimization = Optimization(optimizer, task.weight_names, schedule)
     optimization.is_lent = True  # the module made it, and may have kept it
     return {DEFAULT_OPTIMIZER: optimization}
 
@@ -65,10 +64,11 @@ def _build(
     builder: Builder,
     prefix: KeyPath,
     section: OptimizerConfig | Settings,
-    names: Names,
+    task: Task,
     patterns: Sequence[str] | None,
 ) -> Optimization:
     assert section.optimizer is not None
+    names = task.weight_names()
     own = (
         list(names) if patterns is None else matching(config, (*prefix, "params"), patterns, names)
     )
@@ -87,7 +87,7 @@ def _build(
     train = config.settings.train
     warmup = Warmup(section.warmup, [group.warmup for group in section.param_groups])
     schedule = Schedule(scheduler, train.scheduler_interval, train.scheduler_metric, warmup)
-    return Optimization(optimizer, names, schedule)
+    return Optimization(optimizer, task.weight_names, schedule)
 
 
 def _group(

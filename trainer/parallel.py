@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch
 from traind.trainer.group import Group
+from traind.trainer.losses import Losses
 from traind.trainer.metrics import Tally
-from traind.trainer.seeding import seed_at
 from traind.trainer.task import Task
 
 T = TypeVar("T")
@@ -36,10 +36,14 @@ class Passes:
 
         `turn` counts the optimizers that have used this batch before.
         """
-        tally = Tally()
-        for part in self._accumulating(batch.parts):
-            scale(self._loss(step, turn, batch, part, tally)).backward()
-        return tally
+        losses = Losses(self._task, step, batch, self._group, self._device, (self._seed, turn))
+        self._backpropagate(losses, scale)
+        losses.finish()
+        return losses.tally
+
+    def _backpropagate(self, losses: Losses, scale: Scale) -> None:
+        for part in self._accumulating(losses.parts):
+            scale(losses.of(part)).backward()
 
     def rounds(self, parts: Iterable[MicroBatch | None]) -> Iterator[tuple[MicroBatch, bool]]:
         """The micro-batches to run, and whether each counts. `None` is a round without one."""
@@ -59,16 +63,6 @@ class Passes:
                     weight.grad = weight.grad.clone()
                     moved.add(weight)
             yield part
-
-    def _loss(
-        self, step: Step, turn: int, batch: Batch, part: MicroBatch, tally: Tally
-    ) -> torch.Tensor:
-        seed_at(self._seed, "step", part.epoch, part.position, turn)
-        output = self._task(step, part)
-        tally.add(output.logged, output.weight)
-        loss: torch.Tensor = output.returned[step.loss]
-        share = part.size * self._group.size / batch.size  # torch divides by the ranks
-        return loss if share == 1 else loss * share
 
 
 class _Replica(nn.Module):
@@ -90,16 +84,16 @@ class ReplicatedPasses(Passes):
         self._replica = _Replica(task, device)
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
+        self._forms: list[tuple[int, torch.Size]] = []
 
-    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
-        ddp, tally = self._wrapped(), Tally()
-        for index, part in enumerate(self._accumulating(batch.parts), start=1):
-            with contextlib.nullcontext() if index == batch.count else ddp.no_sync():
-                scale(ddp(functools.partial(self._loss, step, turn, batch, part, tally))).backward()
-        if batch.count == 0:
+    def _backpropagate(self, losses: Losses, scale: Scale) -> None:
+        ddp = self._wrapped()
+        for index, part in enumerate(self._accumulating(losses.parts), start=1):
+            with contextlib.nullcontext() if index == losses.count else ddp.no_sync():
+                scale(ddp(functools.partial(losses.of, part))).backward()
+        if losses.count == 0:
             scale(ddp(None)).backward()
         self._follow_freezing()
-        return tally
 
     def _follow_freezing(self) -> None:
         """A step may freeze and thaw weights itself. DDP knows nothing of those that it thawed,
@@ -111,11 +105,14 @@ class ReplicatedPasses(Passes):
             for index, weight in enumerate(weights)
             if weight.grad is not None and not self._trainable[index]
         }
-        reports = self._group.exchange((flags if flags != self._trainable else None, missed))
-        if changed := next((flags for flags, _ in reports if flags), None):
+        sizes = hash(tuple(buffer.shape for buffer in self._task.buffers()))
+        reports = self._group.exchange((flags if flags != self._trainable else None, missed, sizes))
+        if any(theirs != sizes for _, _, theirs in reports):  # DDP's own broadcast would fail
+            self._group.broadcast_buffers(self._task)
+        if changed := next((flags for flags, _, _ in reports if flags), None):
             for weight, flag in zip(weights, changed, strict=True):
                 weight.requires_grad_(flag)
-        anywhere = {index: is_sparse for _, own in reports for index, is_sparse in own.items()}
+        anywhere = {index: is_sparse for _, own, _ in reports for index, is_sparse in own.items()}
         for index, is_sparse in sorted(anywhere.items()):
             weight = weights[index]
             own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
@@ -124,14 +121,16 @@ class ReplicatedPasses(Passes):
             weight.grad = total.to_sparse(1) if is_sparse else torch.empty_like(weight).copy_(total)
 
     def _wrapped(self) -> DistributedDataParallel:
-        """DDP knows only the weights that were trainable when it was made."""
-        trainable = [weight.requires_grad for weight in self._task.parameters()]
-        if self._ddp is None or trainable != self._trainable:
+        """DDP knows the weights only as they were when it was made."""
+        weights = list(self._task.parameters())
+        trainable = [weight.requires_grad for weight in weights]
+        forms = [(id(weight), weight.shape) for weight in weights]
+        if self._ddp is None or (trainable, forms) != (self._trainable, self._forms):
             if self._ddp:
                 self._ddp._remove_autograd_hooks()
             # Without this flag DDP regroups its buckets after each process's first step. On three
             # ranks or more that changes the order of the sums, and a resume would not be exact.
             # It also leaves a gradient that no rank touched at None, as a plain loop does.
             self._ddp = DistributedDataParallel(self._replica, find_unused_parameters=True)
-            self._trainable = trainable
+            self._trainable, self._forms = trainable, forms
         return self._ddp

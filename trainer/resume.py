@@ -56,7 +56,7 @@ def start_job(
         weights = job.task.named_parameters()
         found = group.exchange([name for name, w in weights if not all_finite(local(w))])
         job.progress.infinite_weights = sorted({name for names in found for name in names})
-        job.hooks.call("before_run", job.task.model)
+        job.begin()
     job.hooks.take_logged()
     job.note({})
     job.registry.capture(group.rank, group.size)  # what cannot be saved even now fails at once
@@ -88,8 +88,7 @@ def _resume(
     if changes and not accept_changes and (new := _changes_since(accepted or saved.origin, job)):
         raise refusal(config.source.file, progress.step, new)
 
-    # Before the state is loaded, so that what a hook does here cannot count twice.
-    job.hooks.call("before_run", job.task.model)
+    job.begin()
     notes += [f"accepted a change: {change}" for change in changes]
     same_ranks = saved.origin.platform["ranks"] == group.size
     state = saved.load(group.rank if same_ranks else 0, job.registry.destinations(reserve, device))
@@ -111,6 +110,7 @@ def _changes_since(origin: Origin, job: Job) -> list[Change]:
 
 
 def load_state(job: Job, state: dict[str, Any], origin: Origin, anew: set[str]) -> None:
+    job.registry.take_forms(state, job.device, anew)
     for name in sorted((job.registry.names | state.keys()) - anew, key=job.registry.order):
         try:
             if name not in state or name not in job.registry.names:

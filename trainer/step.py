@@ -9,7 +9,7 @@ from traind.core.errors import suggestion
 from traind.trainer.data.loading import Batch
 from traind.trainer.gradient import BadBatch, GoodBatch, Gradient
 from traind.trainer.job import Job
-from traind.trainer.metrics import Sums, means
+from traind.trainer.metrics import Sums, mean, means
 from traind.trainer.optimization import Optimization
 from traind.trainer.seeding import seed_at
 
@@ -23,6 +23,9 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
     is_single = len(optimizations) == 1
     if not is_single or any(each.needs_closure for each in optimizations.values()):
         batch = dataclasses.replace(batch, parts=list(batch.parts))
+    for optimization in job.eval_weights.optimizations:
+        job.copier.fence()
+        optimization.enter_train_mode()
     job.buffers.save()
     sums: Sums = {}
     metrics: dict[str, float] = {}
@@ -35,15 +38,16 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
                 job.scaler.update(None if result.overflow else job.scaler.get_scale())
             return dataclasses.replace(result, is_partial=turn > 0)
         own, norm = result.sums, result.norm
-        suffix, loss = "" if is_single else f"/{name}", own[job.task.steps.train[name].loss]
-        total = (sums["loss"][0] / sums["loss"][1] if sums else 0.0) * loss[1] + loss[0], loss[1]
-        sums |= {**own, f"loss{suffix}": loss, "loss": total}
+        suffix, earlier = "" if is_single else f"/{name}", mean(sums, "loss")
+        sums |= own
+        if loss := own.get(job.task.steps.train[name].loss):  # the batch may have had no targets
+            sums |= {f"loss{suffix}": loss, "loss": (earlier * (loss[1] or 1) + loss[0], loss[1])}
         if job.settings.train.clip_norm is not None:
             metrics[f"train/grad_norm{suffix}"] = norm
         metrics |= {f"lr/{name}" + (f"/{i}" if i else ""): rate for i, rate in enumerate(rates)}
 
     job.scaler.update()
-    job.task.clear_gradients()
+    job.clear_gradients()
     if job.ema:
         job.ema.update()
     job.epoch_means.add(sums)
@@ -63,8 +67,7 @@ def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> GoodBatch | B
         result = computed.pop() if computed else Gradient(job, name, batch).judge()
         if isinstance(result, BadBatch):
             return math.inf
-        total, weight = result.sums[job.task.steps.train[name].loss]
-        return total / weight
+        return mean(result.sums, job.task.steps.train[name].loss)
 
     def update() -> None:
         job.copier.fence()

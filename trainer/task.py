@@ -24,6 +24,9 @@ class Output:
     logged: dict[str, Number]
     """The single numbers among `returned` and its `log_vars`."""
     weight: Number
+    """Of `logged` in a mean."""
+    mean_over: Number | None
+    """What the loss is a mean over, where that is not the samples."""
 
 
 class Task(nn.Module):
@@ -54,7 +57,8 @@ class Task(nn.Module):
         try:
             with self._autocast():
                 returned = step.call(self.model if model is None else model, batch)
-            return self._read(returned, step.loss, batch.size)
+            targets = step.count_targets(batch) if step.count_targets else None
+            return self._read(returned, step.loss, batch.size, targets)
         except StepMistake as mistake:
             raise self._source.error(step.key, str(mistake)) from None
         except Exception as error:
@@ -76,13 +80,16 @@ class Task(nn.Module):
             note += " The model has no float64, NumPy's default: convert it in the dataset."
         return note
 
+    def weight_names(self) -> dict[torch.Tensor, str]:
+        return {weight: name.removeprefix("model.") for name, weight in self.named_parameters()}
+
     def clear_gradients(self) -> None:
         """As `zero_grad` does, with no walk over the modules. The weights must be in place."""
         self._weights = self._weights or list(self.parameters())
         for weight in self._weights:
             weight.grad = None
 
-    def _read(self, returned: Any, loss_key: str, samples: int) -> Output:
+    def _read(self, returned: Any, loss_key: str, samples: int, targets: Number | None) -> Output:
         values = dict(returned) if isinstance(returned, Mapping) else {loss_key: returned}
         if self.training or not isinstance(returned, Mapping):
             if loss_key not in values:
@@ -99,7 +106,13 @@ class Task(nn.Module):
         candidates = {**values.get("log_vars", {}), **values}
         found = {str(name): _number(value, name == loss_key) for name, value in candidates.items()}
         logged = {name: number for name, number in found.items() if number is not None}
-        return Output(values, logged, weight=logged.pop("num_samples", samples))
+        mean_over = logged.pop("mean_over", targets)
+        if "mean_over" in values and (
+            mean_over is None or (not torch.is_tensor(mean_over) and not mean_over >= 0)
+        ):
+            raise StepMistake(f"returned mean_over={values['mean_over']!r}, which is not a count")
+        weight = logged.pop("num_samples", samples if mean_over is None else mean_over)
+        return Output(values, logged, weight, mean_over)
 
 
 def _number(value: Any, is_loss: bool) -> Number | None:

@@ -252,6 +252,14 @@ class Settings(Section):
     api: ApiConfig = ApiConfig()
     """The REST API."""
 
+    @property
+    def needed_metrics(self) -> set[str]:
+        """The names that other keys refer to."""
+        modes = ("val", "val_ema", "test", "test_ema")
+        whole_set = {f"{mode}/{name}" for mode in modes for name in self.metrics}
+        followed = {self.train.scheduler_metric} if self.train.scheduler_metric else set()
+        return whole_set | followed | {best.metric for best in self.checkpoint.best}
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if self.step is not None and self.criterion is not None:

@@ -30,3 +30,11 @@ class Texts(torch.utils.data.Dataset):
         labels = self.tokens[index].clone()
         labels[: LENGTH - self.labelled[index]] = -100
         return {"input_ids": self.tokens[index], "labels": labels}
+
+
+def step(model, batch):
+    """Computes the loss itself, and says what that is a mean over."""
+    logits, labels = model(batch["input_ids"]).logits[:, :-1], batch["labels"][:, 1:]
+    total = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
+    count = (labels != -100).sum()
+    return {"loss": total / count.clamp(min=1), "mean_over": count}

@@ -99,7 +99,7 @@ def test_gradients_that_a_graph_overwrites_are_accumulated_all_the_same(build, m
 def test_the_scalars_that_an_optimizer_keeps_on_the_host_stay_there():
     """The meta device stands in for the GPU."""
     weight = torch.nn.Parameter(torch.zeros(2, device="meta"))
-    optimization = Optimization(torch.optim.NAdam([weight]), {weight: "w"}, Schedule())
+    optimization = Optimization(torch.optim.NAdam([weight]), lambda: {weight: "w"}, Schedule())
     saved = {"step": torch.tensor(1.0), "mu_product": torch.tensor(0.5)}
     saved |= {"exp_avg": weight.detach(), "exp_avg_sq": weight.detach()}
     optimization.load_state_dict(optimization.state_dict() | {"state": {"w": saved}})

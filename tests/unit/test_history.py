@@ -308,10 +308,20 @@ def test_names_beyond_the_limits_are_dropped_with_one_warning_each():
     told = []
     names = MetricNames((f"old/{number}" for number in range(998)), told.append)
     for step in range(3):
-        offered = {"x" * 201: 1.0, "y" * 200: 2.0, f"loss/{step}": 3.0, "old/5": 4.0}
-        fitting = {"loss/0": 3.0} if step == 0 else {}
+        offered = {"x" * 201: 1.0, "y" * 200: 2.0, f"cost/{step}": 3.0, "old/5": 4.0}
+        fitting = {"cost/0": 3.0} if step == 0 else {}
         assert names.admit(offered) == {"y" * 200: 2.0, "old/5": 4.0} | fitting
     too_long, too_many = told
     assert "at most 200 characters" in too_long
-    assert "'loss/1' is dropped" in too_many
+    assert "'cost/1' is dropped" in too_many
     assert "at most 1000 metric names" in too_many
+
+
+def test_a_flood_of_names_leaves_room_for_our_own_and_each_family_is_warned_of():
+    told, flood = [], {f"train/layer{number}": 1.0 for number in range(1200)}
+    names = MetricNames([], told.append, needed={"val/score"})
+    own = dict.fromkeys(["lr/default", "train/loss", "epoch/loss", "val/score"], 2.0)
+    assert names.admit(flood | own).keys() == {*list(flood)[:1000], *own}
+    assert names.admit({"val/accuracy": 1.0, "val/loss": 3.0}) == {"val/loss": 3.0}
+    assert told[0].startswith("200 metrics ('train/layer1000', 'train/layer1001', ")
+    assert told[1].startswith("the metric 'val/accuracy' is dropped")

@@ -177,7 +177,7 @@ OPTIMIZERS = [
 def test_every_torch_optimizer_goes_on_exactly(round_trip, kind, dtype):
     def make(values):
         weight = torch.nn.Parameter(values.clone())
-        return weight, Optimization(kind([weight], lr=0.1), {weight: "w"}, Schedule())
+        return weight, Optimization(kind([weight], lr=0.1), lambda: {weight: "w"}, Schedule())
 
     def take_steps(weight, optimization):
         for _ in range(3):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,7 +31,11 @@ def build_data(config: Config, group: Group, device: torch.device) -> Data:
     collate = collate or functools.partial(_stack, config)
     loading = Loading(data, settings.seed, data.micro_batch_on(ranks), collate, group, device)
     specs = {"train": data.train, "val": data.val, "test": data.test}
-    feeds = {name: _build_feed(config, builder, loading, name, s) for name, s in specs.items() if s}
+    feeds = {
+        split: _build_feed(config, builder, replace(loading, split=split), spec)
+        for split, spec in specs.items()
+        if spec
+    }
     return Data(feeds.pop("train"), feeds)
 
 
@@ -50,10 +54,9 @@ def _stack(config: Config, samples: list[Any]) -> Any:
         )
 
 
-def _build_feed(
-    config: Config, builder: Builder, loading: Loading, split: str, spec: dict[str, Any]
-) -> Feed:
-    data, path, error = loading.config, ("data", split), config.source.error
+def _build_feed(config: Config, builder: Builder, loading: Loading, spec: dict[str, Any]) -> Feed:
+    data, split, error = loading.config, loading.split, config.source.error
+    path = ("data", split)
     dataset = builder.build(path, spec)
     if isinstance(dataset, DataLoader):
         cause = (

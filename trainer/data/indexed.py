@@ -18,6 +18,9 @@ from traind.trainer.seeding import derive, epoch_order, seed_at
 
 _UNBOUNDED_STEPS = 1 << 62
 
+_Plan = tuple[np.ndarray | None, EvenBatches | ListedBatches]
+"""An epoch: the sampler's indices, if there is one, and where the batches end."""
+
 
 @dataclass(frozen=True)
 class _Request:
@@ -27,17 +30,17 @@ class _Request:
 
 
 class _Fetcher(Dataset[Any]):
-    def __init__(self, dataset: Any, loading: Loading, purpose: str) -> None:
-        self._dataset, self._loading, self._purpose = dataset, loading, purpose
+    def __init__(self, dataset: Any, loading: Loading) -> None:
+        self._dataset, self._loading = dataset, loading
         self._epoch: int | None = None
 
     def __getitem__(self, request: _Request) -> tuple[int, int, int, Any]:
         dataset, seed = self._dataset, self._loading.seed
         if request.epoch != self._epoch and hasattr(dataset, "set_epoch"):
-            seed_at(seed, "set_epoch", request.epoch)
+            seed_at(seed, self._loading.purpose("set_epoch"), request.epoch)
             dataset.set_epoch(request.epoch)
         self._epoch = request.epoch
-        seed_at(seed, self._purpose, request.epoch, request.position)
+        seed_at(seed, self._loading.purpose("load"), request.epoch, request.position)
         if getattr(dataset, "__getitems__", None):
             samples = dataset.__getitems__(request.indices)
         else:
@@ -47,26 +50,27 @@ class _Fetcher(Dataset[Any]):
 
 class IndexedFeed:
     def __init__(self, dataset: Any, loading: Loading, sampler: Any = None) -> None:
-        self._dataset, self._loading, self._sampler = dataset, loading, sampler
+        self.dataset, self._loading, self._sampler = dataset, loading, sampler
         self.samples: int | None = len(dataset)
-        # The loader reads ahead, so two epochs are in use at once.
-        self._epoch = functools.lru_cache(3)(self._plan_epoch)
+        self._plans: dict[int, _Plan] = {}
+        """The loader reads ahead, so several epochs are in use at once."""
         self._stream: Iterator[MicroBatch] = iter(())
         self._stream_place: tuple[int, int] | None = None
-        self._stream_steps = 0
+        self._stream_steps = self._training_epoch = 0
         self.steps_per_epoch: int | None = self._epoch(0)[1].steps_from(0)
 
     def next_batch(self, progress: Progress) -> Batch:
-        place = progress.epoch, progress.position
+        place, self._training_epoch = (progress.epoch, progress.position), progress.epoch
         if place != self._stream_place or self._stream_steps == 0:
             # One stream serves all epochs, so the workers start once and prefetch across them.
             steps_left = progress.total_steps - progress.step
             self._stream_steps = steps_left if steps_left > 0 else _UNBOUNDED_STEPS
-            self._stream = self._load("load", self._requests(*place, self._stream_steps))
+            self._stream = self._load(self._requests(*place, self._stream_steps))
         self._stream_place = self._after(*place)
         self._stream_steps -= 1
-        count = len(self._share(*place))
-        return Batch(self._size_at(*place), count, (next(self._stream) for _ in range(count)))
+        size, count, loading = self._size_at(*place), len(self._share(*place)), self._loading
+        is_short = size <= (loading.group.size - 1) * loading.micro_batch_size
+        return Batch(size, count, (next(self._stream) for _ in range(count)), is_short)
 
     def pass_over(self, progress: Progress) -> int:
         return self._size_at(progress.epoch, progress.position)
@@ -78,26 +82,34 @@ class IndexedFeed:
         return self._epoch(progress.epoch)[1].steps_from(progress.position)
 
     def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch | None]:
-        group, cut = self._loading.group, (0, len(self._dataset), self._loading.micro_batch_size)
+        group, cut = self._loading.group, (0, len(self.dataset), self._loading.micro_batch_size)
         own = share(*cut, group.rank, group.size)
-        batches = self._load("load validation", [_Request(0, p.start, list(p)) for p in own])
+        batches = self._load([_Request(0, p.start, list(p)) for p in own])
         for _ in share(*cut, 0, group.size):
             before_each()
             yield next(batches, None)
 
     def sample(self) -> MicroBatch:
-        size = min(self._loading.micro_batch_size, len(self._dataset))
-        (batch,) = self._load("load", [_Request(0, 0, list(range(size)))])
+        size = min(self._loading.micro_batch_size, len(self.dataset))
+        (batch,) = self._load([_Request(0, 0, list(range(size)))])
         return batch
 
     def close(self) -> None:
         self._stream, self._stream_place = iter(()), None
 
-    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray | None, EvenBatches | ListedBatches]:
-        """The sampler's indices, if there is one, and where the batches end."""
+    def _epoch(self, epoch: int) -> _Plan:
+        """A sampler may remember its earlier epochs, so it draws each once, and all in order."""
+        if epoch not in self._plans:
+            if _may_remember(self._sampler):
+                for missed in range(max(self._plans, default=-1) + 1, epoch):
+                    self._plan_epoch(missed)
+            self._plans[epoch] = self._plan_epoch(epoch)
+        return self._plans[epoch]
+
+    def _plan_epoch(self, epoch: int) -> _Plan:
         config, seed, sampler = self._loading.config, self._loading.seed, self._sampler
         if sampler is None:
-            return None, EvenBatches(len(self._dataset), config.batch_size, config.drop_last)
+            return None, EvenBatches(len(self.dataset), config.batch_size, config.drop_last)
         seed_at(seed, "sample", epoch)
         for part in (sampler, getattr(sampler, "sampler", None)):
             if hasattr(part, "set_epoch"):
@@ -128,18 +140,26 @@ class IndexedFeed:
         shuffled = functools.lru_cache(1)(epoch_order)
         for _ in range(steps):
             order = self._epoch(epoch)[0]
+            needed = min(epoch, self._training_epoch)
+            self._plans = {each: plan for each, plan in self._plans.items() if each >= needed}
             if order is None and self._loading.config.shuffle:
-                order = shuffled(self._loading.seed, epoch, len(self._dataset))
+                order = shuffled(self._loading.seed, epoch, len(self.dataset))
             for part in self._share(epoch, position):
                 indices = list(part) if order is None else order[part.start : part.stop].tolist()
                 yield _Request(epoch, part.start, indices)
             epoch, position = self._after(epoch, position)
 
-    def _load(self, purpose: str, requests: Iterable[_Request]) -> Iterator[MicroBatch]:
-        fetcher = _Fetcher(self._dataset, self._loading, purpose)
+    def _load(self, requests: Iterable[_Request]) -> Iterator[MicroBatch]:
+        fetcher = _Fetcher(self.dataset, self._loading)
         options = self._loading.loader_options()
         loader = DataLoader(fetcher, sampler=requests, **options)
         helps = options["num_workers"] > 0  # without any, the loader would only add its own time
         # No name holds the iterator, or a traceback would keep its workers alive, and the process.
         for loaded in start_workers(loader) if helps else map(fetcher.__getitem__, requests):
             yield self._loading.on_device(*loaded)
+
+
+def _may_remember(sampler: Any) -> bool:
+    """torch's own do not, once their generators are seeded."""
+    parts = (part for part in (sampler, getattr(sampler, "sampler", None)) if part is not None)
+    return any(not type(part).__module__.startswith("torch.utils.data.") for part in parts)

@@ -32,11 +32,13 @@ class Batch:
     count: int
     """This rank's micro-batches. It may be 0."""
     parts: Iterable[MicroBatch]
+    leaves_ranks_idle: bool = False
 
 
 class Feed(Protocol):
     """A dataset, ready to train or evaluate on. All ranks must make the same calls."""
 
+    dataset: Any
     samples: int | None
     steps_per_epoch: int | None
 
@@ -71,6 +73,11 @@ class Loading:
     collate: Callable[[list[Any]], Any]
     group: Group
     device: torch.device
+    split: str = "train"
+
+    def purpose(self, verb: str) -> str:
+        """What a seed is for. Each split has random numbers of its own."""
+        return verb + {"train": "", "val": " validation", "test": " test"}[self.split]
 
     def loader_options(self) -> dict[str, Any]:
         """For a loader over whole micro-batches, which come seeded and collated."""

@@ -73,7 +73,8 @@ class _Reader:
             self._samples = self._open()
         split, size = self._loading.config.split_stream, self._loading.micro_batch_size
         # Readers that split one stream must all see the same stream, so they share its seeds.
-        seed_at(self._loading.seed, "read", self._epoch, -1 if split else self._index, self._count)
+        place = self._epoch, -1 if split else self._index, self._count
+        seed_at(self._loading.seed, self._loading.purpose("read"), *place)
         self._count += 1
         wanted = size * self._readers if split else size
         samples = [] if self._has_ended else list(itertools.islice(self._samples, wanted))
@@ -83,7 +84,7 @@ class _Reader:
 
     def _open(self) -> Iterator[Any]:
         saved, self._saved = self._saved, None
-        seed_at(self._loading.seed, "open", self._epoch)
+        seed_at(self._loading.seed, self._loading.purpose("open"), self._epoch)
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(self._epoch)
         if saved and saved["dataset"] is not None:
@@ -122,7 +123,7 @@ class _Readers(IterableDataset[Any]):
 
 class StreamFeed:
     def __init__(self, dataset: Any, loading: Loading) -> None:
-        self._dataset, self._loading = dataset, loading
+        self.dataset, self._loading = dataset, loading
         per_round = loading.micro_batch_size * loading.group.size
         self._rounds = loading.config.batch_size // per_round
         self.samples = _length(dataset)
@@ -137,7 +138,7 @@ class StreamFeed:
     @property
     def replays(self) -> bool:
         """Whether a resume has to read up to its position again."""
-        return not has_state(self._dataset)
+        return not has_state(self.dataset)
 
     def next_batch(self, progress: Progress) -> Batch:
         if self._loader is None and self._ran_out_in != progress.epoch:
@@ -163,7 +164,7 @@ class StreamFeed:
                     "from the beginning again once it has reached the end"
                 )
             self._ended_epoch = progress.epoch
-        return Batch(total, len(parts), parts)
+        return Batch(total, len(parts), parts, leaves_ranks_idle=not all(sizes))
 
     def pass_over(self, progress: Progress) -> int:
         return self.next_batch(progress).size
@@ -190,20 +191,20 @@ class StreamFeed:
             position += sum(sizes)
 
     def sample(self) -> MicroBatch:
-        before = copy.deepcopy(self._dataset.state_dict()) if has_state(self._dataset) else None
-        size, data = next(_Reader(self._dataset, self._loading, 0, False))
+        before = copy.deepcopy(self.dataset.state_dict()) if has_state(self.dataset) else None
+        size, data = next(_Reader(self.dataset, self._loading, 0, False))
         if before is not None:
-            self._dataset.load_state_dict(before)
+            self.dataset.load_state_dict(before)
         return self._loading.on_device(0, 0, size, data)
 
     def close(self) -> None:
         self._loader, self._batches = None, iter(())
 
     def state_dict(self) -> dict[str, Any]:
-        between_epochs = self._loader is None and self._saved is None and has_state(self._dataset)
+        between_epochs = self._loader is None and self._saved is None and has_state(self.dataset)
         return {
             "loader": self._saved if self._loader is None else self._loader.state_dict(),
-            "dataset": self._dataset.state_dict() if between_epochs else None,
+            "dataset": self.dataset.state_dict() if between_epochs else None,
             "ran_out_in": self._ran_out_in,
             "ended_epoch": self._ended_epoch,
         }
@@ -212,7 +213,7 @@ class StreamFeed:
         self._saved, self._ended_epoch = state["loader"], state["ended_epoch"]
         self._ran_out_in = state["ran_out_in"]
         if state["dataset"] is not None:
-            self._dataset.load_state_dict(state["dataset"])
+            self.dataset.load_state_dict(state["dataset"])
 
     def _steps_if_split_evenly(self, samples: int) -> int:
         """Each reader ends on a short micro-batch of its own."""
@@ -222,7 +223,7 @@ class StreamFeed:
         return math.ceil(whole * workers / self._rounds)
 
     def _make_loader(self, epoch: int, training: bool) -> Any:
-        readers = _Readers(self._dataset, self._loading, epoch, training)
+        readers = _Readers(self.dataset, self._loading, epoch, training)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'set_vital' is deprecated")
             return StatefulDataLoader(readers, **self._loading.loader_options())

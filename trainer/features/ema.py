@@ -11,14 +11,14 @@ from torch import nn
 
 from traind.core.config.features import EmaConfig
 from traind.trainer.fsdp.tensors import local
+from traind.trainer.snapshot.forms import own_tensors, put_tensor
 
 
 class Ema:
     def __init__(self, model: nn.Module, config: EmaConfig) -> None:
         self._live, self._config = model, config
-        self.module = copy.deepcopy(model).requires_grad_(False)
+        self.module = _copy(model).requires_grad_(False)
         self.updates = 0
-        self._pairs = list(zip(self.module.modules(), model.modules(), strict=True))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -39,20 +39,23 @@ class Ema:
         self.updates += 1
         decay, warmup = self._config.decay, self._config.warmup_steps
         decay *= 1 - math.exp(-self.updates / warmup) if warmup else 1
-        weights = zip(self.module.parameters(), self._live.parameters(), strict=True)
-        tensors = {local(averaged): local(live) for averaged, live in weights}
-        for averaged, live in self._pairs:
-            for name, buffer in averaged._buffers.items():
-                if buffer is not None and name not in averaged._non_persistent_buffers_set:
-                    tensors[buffer] = getattr(live, name)
+        pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        for averaged, live in zip(self.module.modules(), self._live.modules(), strict=True):
+            known = dict(own_tensors(averaged))
+            for name, tensor in own_tensors(live):
+                kept = known.get(name)
+                if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
+                    # It is new or has another form, so its average starts again.
+                    put_tensor(averaged, name, tensor.detach().clone(), name in live._parameters)
+                elif kept.is_floating_point() or kept.is_complex():
+                    pairs[id(kept)] = local(kept), local(tensor)
+                else:
+                    local(kept).copy_(local(tensor))
             if type(live).get_extra_state is not nn.Module.get_extra_state:
                 averaged.set_extra_state(copy.deepcopy(live.get_extra_state()))
-        floating = [tensor for tensor in tensors if tensor.is_floating_point()]
-        torch._foreach_mul_(floating, decay)
-        torch._foreach_add_(floating, [tensors[tensor] for tensor in floating], alpha=1 - decay)
-        for tensor, live_tensor in tensors.items():
-            if not tensor.is_floating_point():
-                tensor.copy_(live_tensor)
+        averages, news = zip(*pairs.values(), strict=True)
+        torch._foreach_mul_(averages, decay)
+        torch._foreach_add_(averages, news, alpha=1 - decay)
 
     def state_dict(self) -> dict[str, Any]:
         """The counter. The weights are a component of their own, so that they can be exported."""
@@ -60,3 +63,30 @@ class Ema:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """`deepcopy` refuses computed tensors, as `weight_norm` keeps, and things such as locks.
+
+    The first are copied without their history. The second are no state, and both models share them.
+    """
+    with contextlib.suppress(RuntimeError, TypeError):
+        return copy.deepcopy(model)
+    stand_ins: dict[int, Any] = {}
+    state = {id(part): part for part in (*model.modules(), *model.parameters())}
+
+    def visit(value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            stand_ins.update({} if value.is_leaf else {id(value): value.detach().clone()})
+        elif isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                visit(item)
+        elif id(value) not in state:
+            try:
+                copy.deepcopy(value, state | stand_ins)
+            except (RuntimeError, TypeError):
+                stand_ins[id(value)] = value
+
+    for module in model.modules():
+        visit(vars(module))
+    return copy.deepcopy(model, stand_ins)

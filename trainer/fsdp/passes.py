@@ -13,13 +13,12 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from traind.core.config.loading import Config
 from traind.trainer.buffer_guard import BufferGuard
-from traind.trainer.conventions import Step
-from traind.trainer.data.loading import Batch, MicroBatch, to_device
+from traind.trainer.data.loading import MicroBatch, to_device
 from traind.trainer.fsdp.recasts import Recasts
 from traind.trainer.fsdp.units import shard
 from traind.trainer.fsdp.usage import Usage
 from traind.trainer.group import Group
-from traind.trainer.metrics import Tally
+from traind.trainer.losses import Losses
 from traind.trainer.parallel import Passes, Scale
 from traind.trainer.task import Task
 
@@ -50,23 +49,21 @@ class ShardedPasses(Passes):
         self._saving = Recasts(task).instead_of_copies if is_mixed else contextlib.nullcontext
         self._buffers = BufferGuard(task, task.steps.objects.values())
 
-    def backpropagate(self, step: Step, turn: int, batch: Batch, scale: Scale) -> Tally:
+    def _backpropagate(self, losses: Losses, scale: Scale) -> None:
         self._group.broadcast_buffers(self._task)
-        tally, missing = Tally(), max(self._group.exchange(batch.count)) - batch.count
-        for part, is_own in self.rounds(itertools.chain(batch.parts, [None] * missing)):
+        missing = max(self._group.exchange(losses.count)) - losses.count
+        for part, is_own in self.rounds(itertools.chain(losses.parts, [None] * missing)):
             used = set(self._usage.used)
             if not is_own:
                 self._buffers.save()
-            counted = tally if is_own else Tally()
             with self._saving():
-                loss = self._root(functools.partial(self._loss, step, turn, batch, part, counted))
+                loss = self._root(functools.partial(losses.of, part, counts=is_own))
             scale(loss if is_own else loss * 0).backward()
             if not is_own:
                 self._buffers.restore()
                 self._usage.used = used
         self._average_scalars()
         self._usage.clear_unused(self._group)
-        return tally
 
     def rounds(self, parts: Iterable[MicroBatch | None]) -> Iterator[tuple[MicroBatch, bool]]:
         latest = None

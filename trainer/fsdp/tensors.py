@@ -1,6 +1,9 @@
 """Tensors that may be sharded. FSDP2 cuts them by rows, as `torch.chunk` does."""
 
+from collections.abc import Sequence
+
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 
@@ -13,27 +16,21 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor
 
 
-def own_rows(tensor: DTensor) -> range:
-    mesh, rows = tensor.device_mesh, tensor.shape[0]
-    each = -(-rows // mesh.size())
-    return range(rows)[each * mesh.get_local_rank() :][:each]
+def own_rows(mesh: DeviceMesh, rows: int) -> range:
+    count, first = Shard.local_shard_size_and_offset(rows, mesh.size(), mesh.get_local_rank())
+    return range(int(first), int(first + count))
 
 
-def from_rows(rows: torch.Tensor, like: DTensor) -> DTensor:
-    return DTensor.from_local(
-        rows.to(like.device),
-        like.device_mesh,
-        like.placements,
-        shape=like.shape,
-        stride=like.stride(),
-    )
+def from_rows(rows: torch.Tensor, mesh: DeviceMesh, shape: Sequence[int]) -> DTensor:
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
 
 def cut_like(whole: object, like: object) -> object:
     """`whole`, sharded as `like` is, if that is a sharded tensor of its shape."""
     if isinstance(like, DTensor) and isinstance(whole, torch.Tensor) and whole.shape == like.shape:
-        rows = own_rows(like)
-        return from_rows(whole[rows.start : rows.stop].clone(), like)
+        rows = own_rows(like.device_mesh, len(like))
+        return from_rows(whole[rows.start : rows.stop].clone(), like.device_mesh, like.shape)
     return whole
 
 

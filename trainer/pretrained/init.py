@@ -20,10 +20,11 @@ from traind.trainer.data.feeds import Data
 from traind.trainer.fsdp.tensors import cut_like, identity
 from traind.trainer.group import Group
 from traind.trainer.job import Job
-from traind.trainer.optimization import HOST_SCALARS, Optimization
+from traind.trainer.optimization import Optimization
 from traind.trainer.pretrained.layouts import Foreign, recognise, unwrapped
 from traind.trainer.pretrained.sources import fetch
 from traind.trainer.pretrained.unpickling import read_file
+from traind.trainer.snapshot.optimizers import HOST_SCALARS
 from traind.trainer.snapshot.restore import SavedCheckpoint
 
 _KEY = ("init_from", "path")

@@ -63,7 +63,7 @@ def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
         start = -(-end // alignment) * alignment
         placed[name] = Placed(dtype_name(own.dtype), list(own.shape), start, own.nbytes)
         if isinstance(tensor, DTensor):
-            rows = own_rows(tensor)
+            rows = own_rows(tensor.device_mesh, len(tensor))
             placed[name] = replace(placed[name], whole=list(tensor.shape), first_row=rows.start)
         end = start + own.nbytes
     return placed, end

@@ -68,6 +68,7 @@ def encode(value: Any, path: TreePath, store: StoreTensor) -> Any:
         return {key: encode(item, (*path, key), store) for key, item in value.items()}
     name, content = _encode_typed(value, path, store)
     place = {"gpu": True} if name == "tensor" and value.is_cuda else {}
+    place |= {"sharded": True} if isinstance(value, DTensor) else {}
     return {"$": name, "v": content, **place}
 
 
@@ -129,10 +130,10 @@ def _encode_tensor(tensor: torch.Tensor, path: TreePath, store: StoreTensor) -> 
     return "tensor", store(path, tensor)
 
 
-def plain_tensors(tree: Any) -> Iterator[tuple[str, bool]]:
-    """The names of those that `decode` will load, and whether each was on a GPU."""
+def plain_tensors(tree: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The names of those that `decode` will load, with notes such as `gpu` and `sharded`."""
     if isinstance(tree, dict) and tree.get("$") == "tensor":
-        yield tree["v"], "gpu" in tree
+        yield tree["v"], tree
     elif isinstance(tree, dict | list):
         for item in tree.values() if isinstance(tree, dict) else tree:
             yield from plain_tensors(item)

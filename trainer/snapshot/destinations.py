@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from traind.trainer.fsdp.tensors import from_rows, local, own_rows
-from traind.trainer.optimization import HOST_SCALARS
 from traind.trainer.snapshot.codec import plain_tensors
 from traind.trainer.snapshot.memory import Reserve
+from traind.trainer.snapshot.optimizers import HOST_SCALARS
 
 _HOST = torch.device("cpu")
 
@@ -23,14 +24,16 @@ class Destination:
     memory: torch.Tensor
     """Contiguous, and on the device where it will be used."""
     rows: range
-    like: DTensor | None = None
+    mesh: DeviceMesh | None = None
+    """If `memory` is this rank's rows of a tensor of `shape`: the ranks that share it."""
+    shape: Sequence[int] = ()
 
     @property
     def bytes(self) -> torch.Tensor:
         return self.memory.view(-1).view(torch.uint8)
 
     def filled(self) -> torch.Tensor:
-        return self.tensor if self.like is None else from_rows(self.memory, self.like)
+        return self.tensor if self.mesh is None else from_rows(self.memory, self.mesh, self.shape)
 
 
 @dataclass(frozen=True)
@@ -43,27 +46,32 @@ class Destinations:
     """The weights whose optimizer state is saved under these names and one more part."""
     reserve: Reserve = field(default_factory=Reserve)
     device: torch.device = _HOST
+    mesh: DeviceMesh | None = None
+    sharded: frozenset[str] = frozenset()
+    """The tensors that are cut over `mesh`, beside those that follow a sharded weight."""
     for_device: frozenset[str] = frozenset()
     """The tensors that go to `device`. All others stay on the host."""
 
     def for_state(self, trees: Mapping[str, Any]) -> "Destinations":
         """Tensors go back to where they were. A run that moves from the CPU to a GPU takes its
         optimizer's state along."""
-        was_on_gpu = dict(plain_tensors(list(trees.values())))
-        names = {name for name, was in was_on_gpu.items() if was} or {
+        notes = dict(plain_tensors(list(trees.values())))
+        sharded = self.sharded | {name for name in notes if "sharded" in notes[name]}
+        names = {name for name in notes if "gpu" in notes[name]} or {
             name
-            for name in was_on_gpu
+            for name in notes
             if name.rpartition(".")[0] in self.owners
             if name.rpartition(".")[2] not in HOST_SCALARS
         }
-        return dataclasses.replace(self, for_device=frozenset(names))
+        return dataclasses.replace(self, sharded=sharded, for_device=frozenset(names))
 
     def find(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Destination:
         """A weight is filled where it is. Optimizer state is sharded as its weight is."""
         weight = self.weights.get(name, self.owners.get(name.rpartition(".")[0]))
         fits = weight is not None and list(weight.shape) == list(shape)
-        like = weight if fits and isinstance(weight, DTensor) else None
-        rows = range(shape[0] if shape else 1) if like is None else own_rows(like)
+        mesh = self.mesh if name in self.sharded else None
+        mesh = weight.device_mesh if fits and isinstance(weight, DTensor) else mesh
+        rows = range(shape[0] if shape else 1) if mesh is None else own_rows(mesh, shape[0])
         if weight is not None and fits and name in self.weights:
             own = local(weight).detach()
             if own.dtype == dtype and own.is_contiguous():
@@ -75,4 +83,4 @@ class Destinations:
             memory = self.reserve.take(own_shape, dtype)
         else:
             memory = torch.empty(own_shape, dtype=dtype, device=device)
-        return Destination(memory, memory, rows, like)
+        return Destination(memory, memory, rows, mesh, shape)

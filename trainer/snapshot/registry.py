@@ -3,7 +3,7 @@
 import copy
 import heapq
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,12 +12,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from traind.trainer.fsdp.tensors import identity
-from traind.trainer.optimization import Optimization
 from traind.trainer.snapshot import codec
 from traind.trainer.snapshot.destinations import Destinations
+from traind.trainer.snapshot.forms import Form
 from traind.trainer.snapshot.memory import Reserve
+from traind.trainer.snapshot.optimizers import OptimizerState
 
 Kind = Literal["replicated", "buffer", "shard", "private"]
+FORMS = "forms"
+"""The component that says how each module differs from how it was built."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Registry:
         self._root = nn.ModuleList(roots)
         self._components: dict[str, Any] = {}
         self._replicated: set[str] = set()
+        self._forms: dict[str, Form] = {}
 
     def add(self, name: str, component: Any, *, replicated: bool = False) -> None:
         """Register `component`, if it has state.
@@ -50,6 +54,24 @@ class Registry:
             self._components[name] = component
             if replicated:
                 self._replicated.add(name)
+
+    def note_as_built(self, may_be_rebuilt: bool = False) -> None:
+        """From now on, a change in a module's form or an optimizer's groups is training's doing."""
+        for name, component in self._components.items():
+            if isinstance(component, nn.Module):
+                self._forms[name] = Form(name, component, may_be_rebuilt)
+            elif isinstance(component, OptimizerState):
+                component.note_as_built()
+
+    def take_forms(
+        self, state: dict[str, Any], device: torch.device, unloaded: Collection[str] = ()
+    ) -> None:
+        """Take that component out of `state`, and give the modules the forms that it names."""
+        saved = state.pop(FORMS, None)
+        for name, form in self._forms.items():
+            if name in state and name not in unloaded:
+                changes = form.guess_changes(state[name]) if saved is None else saved.get(name, {})
+                form.repeat(changes, device)
 
     @property
     def names(self) -> set[str]:
@@ -95,9 +117,13 @@ class Registry:
                         and identity(saved) == identity(weight)
                     )
                 }
-            elif isinstance(component, Optimization):
-                owners |= {f"{name}/state.{key}": w for key, w in component.by_name().items()}
-        return Destinations(weights, owners, reserve, device)
+            elif isinstance(component, OptimizerState):
+                owners |= {f"{name}/state.{key}": w for key, w in component.all_weights().items()}
+        shards = {}
+        if any(isinstance(weight, DTensor) for weight in weights.values()):
+            shards = {n: t for n, t in self.capture(0, 1).tensors.items() if isinstance(t, DTensor)}
+        mesh = next((shard.device_mesh for shard in shards.values()), None)
+        return Destinations(weights, owners, reserve, device, mesh, frozenset(shards))
 
     def capture(self, rank: int, ranks: int) -> Capture:
         kinds: dict[object, Kind] = {identity(buffer): "buffer" for buffer in self._root.buffers()}
@@ -126,6 +152,7 @@ class Registry:
             name: codec.encode(component.state_dict(), (name,), store)
             for name, component in self._components.items()
         }
+        state[FORMS] = {name: c for name, form in self._forms.items() if (c := form.changes())}
         shared = {n: t.nbytes for n, (t, kind) in found.items() if kind == "replicated"}
         owners = balance(shared, ranks)
         own = {
