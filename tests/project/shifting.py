@@ -57,7 +57,7 @@ class Fourier(toy.Net):
         return super().forward(torch.fft.irfft(self.response * torch.fft.rfft(x)))
 
 
-class Growing(Fourier, Memory):
+class Growing(Memory, Fourier):
     """Also gains a weight and widens another, when `Grows` says so."""
 
     def __init__(self):
