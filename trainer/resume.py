@@ -45,10 +45,13 @@ def start_job(
     if saved:
         job = _resume(config, group, device, saved, accept_changes, accepted, notes)
     elif config.settings.init_from:
-        data = build_data(config, group, device)
         init = Init(config, group, notes)
-        job = build_job(config, group, device, data, init.progress(data), init.load_weights)
-        init.continue_run(job)
+        if saved := init.same_run():
+            job = _resume(config, group, device, saved, True, None, notes)
+        else:
+            data = build_data(config, group, device)
+            job = build_job(config, group, device, data, init.progress(data), init.load_weights)
+            init.continue_run(job)
         job.progress.floor_step = job.progress.step + 1  # the file may be gone by a rollback
     else:
         job = build_job(config, group, device, build_data(config, group, device), Progress())
@@ -57,6 +60,8 @@ def start_job(
         found = group.exchange([name for name, w in weights if not all_finite(local(w))])
         job.progress.infinite_weights = sorted({name for names in found for name in names})
         job.hooks.call("before_run", job.task.model)
+        if config.settings.init_from:
+            init.restore_the_rest(job)
     job.hooks.take_logged()
     job.note({})
     job.registry.capture(group.rank, group.size)  # what cannot be saved even now fails at once

@@ -72,7 +72,9 @@ class EmaConfig(Section):
 
 class InitConfig(Section):
     path: Text
-    """A file, a run directory, or a URL: https, s3, gs, az, oss, hf, torchvision, open-mmlab."""
+    """A file, a folder, or a URL: https, s3, gs, az, oss, hf, torchvision, open-mmlab."""
+    key: Text | None = None
+    """Where in it the weights are, such as `app.teacher`, if several sets fit the model."""
     strict: bool = True
     """With false, load what matches by name and shape, and report the rest."""
     prefer_ema: bool = True

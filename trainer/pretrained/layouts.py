@@ -1,76 +1,164 @@
 """Where other trainers keep the weights, the optimizer and the counters in their checkpoints."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from traind.core.errors import UsageError
 
-_WEIGHTS = ("state_dict", "model_state", "model")
-_OPTIMIZER = ("optimizer", "optimizer_state", "checkpoint")
+Weights = Mapping[str, Any]
+
+_WEIGHTS = ("state_dict", "model_state", "model", "ema.module")
+_OPTIMIZER = ("optimizer", "optimizer_state", "checkpoint", "optimizer_states")
+_SCALER = ("scaler", "MixedPrecision")
 _EPOCHS = ("meta.epoch", "config_dict.epoch", "epoch")
 _STEPS = ("meta.iter", "total_iters.train", "config_dict.iters", "it", "global_step")
-_WRAPPERS = ("module.", "_orig_mod.")
+_LIKELY_STEPS = ("step", "iteration", "iter")
+_DEEPEST = 5
+
+
+@dataclass(frozen=True)
+class Counters:
+    """How far another trainer had come. Whatever its checkpoint does not tell is None."""
+
+    epoch: int | None = None
+    """Completed ones."""
+    step: int | None = None
+    steps_in_epoch: int | None = None
+    steps_per_epoch: float | None = None
+    likely_step: int | None = None
+    """A number that some trainers count over the run, and others within the epoch."""
 
 
 @dataclass(frozen=True)
 class Foreign:
-    weights: Mapping[str, Any]
-    ema: Mapping[str, Any] | None = None
+    """What a checkpoint holds. A key is a path into it, with dots; the empty key is its top."""
+
+    weights: Mapping[str, Weights]
+    """Every set of named tensors, by its key."""
+    usual_key: str | None = None
+    """That of the model's weights, if the layout is a known one."""
+    ema: Weights | None = None
     ema_updates: int | None = None
-    optimizer: Any = None
+    optimizers: Mapping[str, Any] = field(default_factory=dict)
+    is_from_transformers: bool = False
     scaler: Any = None
-    epoch: int | None = None
-    step: int | None = None
+    counters: Counters = Counters()
 
 
 def recognise(content: Any) -> Foreign:
-    if _is_weights(content):
-        return Foreign(content)
-    ema = _first(content, "ema.module")
-    weights = next(filter(_is_weights, (_first(content, key) for key in _WEIGHTS)), ema)
-    if not _is_weights(weights):
-        is_mapping = isinstance(content, Mapping)
-        found = (
-            f"the keys {', '.join(map(str, list(content)[:12]))}"
-            if is_mapping
-            else f"a {type(content).__name__}"
-        )
-        raise UsageError(
-            f"its layout is unknown: it has {found}, and no weights under {', '.join(_WEIGHTS)}"
-        )
-    last_epoch = _first(content, "last_epoch")
+    parts = dict(_parts(content))
+    optimizers = {key: part for key, part in parts.items() if "param_groups" in part}
+    weights = {key: found for key, part in parts.items() if (found := _tensors(part))}
+    if not weights:
+        keys = ", ".join(map(str, list(parts.get("", ()))[:12]))
+        found = f"has the keys {keys}" if keys else f"is a {type(content).__name__}"
+        raise UsageError(f"it holds no tensors by name: it {found}")
+    for usual in _OPTIMIZER:
+        if under := {k: v for k, v in optimizers.items() if k.partition(".")[0] == usual}:
+            optimizers = under
+            break
+    whole = [
+        key for key in ("", *_WEIGHTS) if key in weights and weights[key].keys() >= {*parts[key]}
+    ]
+    trainer_state = _first(content, "trainer_state")
     return Foreign(
         weights=weights,
-        ema=ema if _is_weights(ema) else None,
-        ema_updates=_first(content, "ema.updates"),
-        optimizer=_first(content, *_OPTIMIZER),
-        scaler=_first(content, "scaler"),
-        epoch=_first(content, *_EPOCHS) if last_epoch is None else last_epoch + 1,
-        step=_first(content, *_STEPS),
+        usual_key=whole[0] if whole else None,
+        ema=weights["ema.module"] if "ema.module" in whole else None,
+        ema_updates=_count(content, "ema.updates"),
+        optimizers=optimizers,
+        is_from_transformers=_count(trainer_state, "num_train_epochs") is not None,
+        scaler=_first(content, *_SCALER),
+        counters=_lightning_counters(content)
+        or _transformers_counters(trainer_state)
+        or _plain_counters(content, parts, optimizers),
     )
 
 
-def unwrapped(weights: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefixes of DDP and torch.compile, unless the model's own name has them."""
+def _parts(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Every mapping with its key, but none inside an optimizer's state or a module's extra state."""
+    if isinstance(value, nn.Module):
+        value = value.state_dict()
+    children: Any = enumerate(value) if isinstance(value, list | tuple) else ()
+    if isinstance(value, Mapping):
+        yield ".".join(path), value
+        children = () if "param_groups" in value else value.items()
+    for key, child in children if len(path) < _DEEPEST else ():
+        if not str(key).endswith("_extra_state"):
+            yield from _parts(child, (*path, str(key)))
 
-    def strip(name: str) -> str:
-        while name not in wanted and name.startswith(_WRAPPERS):
-            name = name.partition(".")[2]
-        return name if name in wanted else name.replace("._orig_mod.", ".")
 
-    return {strip(name): value for name, value in weights.items()}
+def _tensors(part: Mapping[Any, Any]) -> Weights:
+    named = {name: value for name, value in part.items() if isinstance(name, str)}
+    if not any(isinstance(value, torch.Tensor) for value in named.values()):
+        return {}
+    return {
+        name: value
+        for name, value in named.items()
+        if isinstance(value, torch.Tensor) or name.endswith("_extra_state")
+    }
 
 
-def _is_weights(value: Any) -> bool:
-    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-        return False
-    tensors = [
-        isinstance(v, torch.Tensor) for k, v in value.items() if not k.endswith("_extra_state")
-    ]
-    return bool(tensors) and all(tensors)
+def _lightning_counters(content: Any) -> Counters | None:
+    """Its `epoch` is the index of the current epoch during a fit, and one more after the fit."""
+    loop, step = _first(content, "loops.fit_loop"), _count(content, "global_step")
+    if not isinstance(loop, Mapping) or step is None:
+        return None
+    begun = _count(loop.get("epoch_progress"), "current.ready")
+    if not begun:
+        return None
+    batches = loop.get("epoch_loop.batch_progress")
+    updates = loop.get("epoch_loop.automatic_optimization.optim_progress")
+    inside = _count(updates, "optimizer.step.current.completed")
+    if _count(loop.get("epoch_loop.manual_optimization.optim_step_progress"), "total.completed"):
+        # Here `global_step` counts the update of each optimizer, and a step of ours has them all.
+        step = _count(batches, "total.processed") or 0
+        inside = _count(batches, "current.processed")
+    if _first(batches, "is_last_batch"):
+        return Counters(begun, step, 0, step / begun)
+    per_epoch = (step - inside) / (begun - 1) if begun > 1 and inside is not None else None
+    return Counters(begun - 1, step, inside, per_epoch)
+
+
+def _transformers_counters(state: Any) -> Counters | None:
+    """Its `epoch` has a fraction, which counts micro-batches."""
+    epochs, step = _first(state, "epoch"), _count(state, "global_step")
+    if not isinstance(epochs, int | float) or not 0 < epochs < math.inf or not step:
+        return None
+    epoch, per_epoch = int(epochs), math.ceil(round(step / epochs, 6))
+    inside = 0 if epoch == epochs else max(0, step - epoch * per_epoch)
+    return Counters(epoch, step, inside, per_epoch)
+
+
+def _plain_counters(
+    content: Any, parts: Mapping[str, Any], optimizers: Mapping[str, Any]
+) -> Counters:
+    if (last_epoch := _count(content, "last_epoch")) is not None:
+        return Counters(last_epoch + 1, _count(content, *_STEPS), 0)
+    # Folders often keep the counters in an object of their own, beside the model.
+    for part in (content, *(part for key, part in parts.items() if "." not in key)):
+        epoch, step = _count(part, *_EPOCHS), _count(part, *_STEPS)
+        if (found := Counters(epoch, step, likely_step=_count(part, *_LIKELY_STEPS))) != Counters():
+            return found
+    states = [state for each in optimizers.values() for state in each.get("state", {}).values()]
+    return Counters(likely_step=max((_count(s, "step") or 0 for s in states), default=0) or None)
+
+
+def _count(content: Any, *paths: str) -> int | None:
+    for path in paths:
+        value = _first(content, path)
+        if isinstance(value, torch.Tensor) and value.numel() != 1:
+            continue
+        try:
+            return int(value)
+        except (TypeError, ValueError, OverflowError):
+            continue
+    return None
 
 
 def _first(content: Any, *paths: str) -> Any:

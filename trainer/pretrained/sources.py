@@ -18,7 +18,14 @@ from traind.core.buckets.process import open_store_apart
 from traind.core.errors import UsageError, suggestion
 from traind.core.extras import optional_import
 
-_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+"""What `save_pretrained` calls the weights, in the order that `from_pretrained` tries."""
+
 _BLOCK_BYTES = 64 << 20
 
 Download = tuple[int | None, Iterable[bytes | memoryview]]
@@ -41,6 +48,16 @@ def fetch(name: str) -> Path:
             return fetch(_open_mmlab_url(rest))
     known = "https, s3, gs, az, oss, hf, torchvision and open-mmlab"
     raise UsageError(f"{scheme}:// is not supported; there are {known}")
+
+
+def fetch_beside(name: str, file: str) -> Path:
+    """A file that lies next to the one that `name` stands for, as a shard does to its index."""
+    if "://" not in name:
+        return fetch(name).with_name(file)
+    name = name.rstrip("/")
+    is_repository = name.startswith("hf://") and name.count("/") == 3
+    folder = name if is_repository else name.partition("?")[0].rpartition("/")[0]
+    return fetch(f"{folder}/{file}")
 
 
 def _cached(url: str, download: AbstractContextManager[Download]) -> Path:
@@ -105,7 +122,7 @@ def _from_hub(rest: str) -> Path:
     name, _, file = rest.partition("/")
     name, _, revision = name.partition("@")
     failure: Exception | None = None
-    for candidate in [file] if file else _HUB_FILES:
+    for candidate in [file] if file else MODEL_FILES:
         try:
             return Path(
                 hub.hf_hub_download(f"{owner}/{name}", candidate, revision=revision or None)

@@ -1,4 +1,4 @@
-"""Writes one rank's buffer as a torchsnapshot snapshot. Only this module imports torchsnapshot."""
+"""Writes one rank's buffer as a torchsnapshot snapshot. Import this before torchsnapshot."""
 
 import asyncio
 import contextlib
