@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.harness import RANDOM, assert_same_weights, slow
+from tests.harness import RANDOM, assert_same_weights, needs_fsdp, slow
+from tests.test_stored_runs import STORED
 from tests.unit.conftest import build  # noqa: F401
 from tests.unit.test_features import run
 from traind.core.errors import UsageError
@@ -18,15 +19,12 @@ from traind.trainer.snapshot.restore import SavedCheckpoint
 KEPT = {"train.max_steps": None, "train.epochs": 3, "checkpoint.keep_every_steps": 1}
 SHUFFLED = RANDOM | KEPT | {"ema.decay": 0.9, "hooks": [{"_target_": "extras.Diary"}]}
 STREAM = KEPT | {"data.train": {"_target_": "extras.StatefulStream", "sizes": [22]}}
+FSDP = {"cluster.ranks_per_node": 2, "cluster.strategy": "fsdp"}
 
 
 def at_step(project, step, **options):
     location = next(each["location"] for each in project.checkpoints() if each["step"] == step)
     return {"init_from": {"path": location, "resume": True, **options}}
-
-
-def weights(job):
-    return (job.ema.module if job.ema else job.task.model).state_dict()
 
 
 @pytest.mark.parametrize("config", [SHUFFLED, slow(STREAM)], ids=["shuffled", "stream"])
@@ -39,7 +37,10 @@ def test_a_run_goes_on_from_its_position(build, uninterrupted, config, step, is_
     assert (job.progress.step, job.progress.total_steps) == (step, 12 if config is SHUFFLED else 0)
     history = run(job)
     assert job.progress.step == 12
-    assert_same_weights(weights(job), source.weights())
+    assert_same_weights(job.task.model.state_dict(), source.weights())
+    if job.ema:
+        average = build(config | at_step(source, 12, resume=False)).task.model
+        assert_same_weights(job.ema.module.state_dict(), average.state_dict())
     for name in history.keys() & {"train/loss", "epoch/loss", "val/loss"}:
         assert history[name] == source.histories()[name]["values"][-len(history[name]) :]
 
@@ -94,18 +95,32 @@ def test_the_evaluated_weights_come_after_the_average_and_before_the_model(
         return job.task.model.state_dict()
 
     model, average = start(resume=False, prefer_ema=False), start(resume=False)
+    assert not model["last.weight"].equal(average["last.weight"])
     monkeypatch.setattr(SavedCheckpoint, "__init__", with_evaluated)
     assert_same_weights(start(resume=False, prefer_ema=False), average)
     assert_same_weights(start(resume=False, key="model"), model)
     assert_same_weights(start(), model)
 
 
-@pytest.mark.parametrize("ranks", [1, slow(2)])
-@pytest.mark.parametrize("changes", [{}, slow({"optimizer.eps": 1e-8})], ids=["same", "changed"])
-def test_a_daemon_goes_on_from_mid_epoch(make_project, uninterrupted, ranks, changes):
-    config = SHUFFLED | ({"cluster.ranks_per_node": ranks} if ranks > 1 else {})
-    source = uninterrupted(config)
-    project = make_project(config | changes | at_step(source, 6))
+@pytest.mark.parametrize("name", ["one-rank", "ddp", "fsdp"])
+def test_a_run_of_the_first_format_goes_on(build, name):
+    job = build({"init_from": {"path": str(STORED / name), "resume": True}})
+    assert (job.progress.step, job.progress.position) == (6, 12)
+    assert "its learning rate was scaled by 0.5" in job.notes
+
+
+@pytest.mark.parametrize(
+    ("cluster", "changes"),
+    [
+        ({}, {}),
+        slow({"cluster.ranks_per_node": 2}, {"optimizer.eps": 1e-8}),
+        pytest.param(FSDP, {"optimizer.eps": 1e-8}, marks=[needs_fsdp, pytest.mark.slow]),
+    ],
+    ids=["same", "ddp", "fsdp"],
+)
+def test_a_daemon_goes_on_from_mid_epoch(make_project, uninterrupted, cluster, changes):
+    source = uninterrupted(SHUFFLED | cluster)
+    project = make_project(SHUFFLED | cluster | changes | at_step(source, 6))
     project.run()
     assert project.status()["step"] == 12
     assert_same_weights(project.weights(), source.weights())

@@ -19,8 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 LIKE_LIGHTNING = {
     "data.train.size": 36,
-    "train": {"epochs": 4, "device": "cpu", "threads": 1, "scheduler_interval": "epoch"},
+    "train": {"epochs": 4, "device": "cpu", "threads": 1},
     "scheduler": {"_target_": "torch.optim.lr_scheduler.ExponentialLR", "gamma": 0.5},
+    "train.scheduler_interval": "epoch",
 }
 LANGUAGE = {
     "model": {"_target_": "language.model"},
@@ -65,6 +66,15 @@ def test_a_lightning_fit_goes_on_to_where_it_would_have_ended(build, lightning, 
     assert (job.progress.step, job.progress.total_steps) == (step, 24)
     assert ("mid-epoch" in job.notes) if step % 6 else not job.notes
     run(job)
+    assert job.progress.step == 24
+    torch.testing.assert_close(weights(job), expected)
+
+
+def test_the_lightning_module_itself_goes_on(build, lightning):
+    folder, expected, _ = lightning
+    module = {"model": {"_target_": "tests.writers.ValidatingLit"}, "step": None, "optimizer": None}
+    changes = LIKE_LIGHTNING | module | {"scheduler": None, "train.scheduler_interval": None}
+    run(job := build(changes | start(folder / "epoch=1.ckpt", resume=True)))
     assert job.progress.step == 24
     torch.testing.assert_close(weights(job), expected)
 

@@ -139,9 +139,7 @@ def test_a_file_that_would_run_code_needs_trust(build, tmp_path, other):
 def test_a_bad_file_is_named_with_what_was_found(build, tmp_path, other, kind, found):
     file = tmp_path / "bad.pth"
     torch.save(
-        {"unknown": {"net": [1], "note": 1}, "strangers": {"w": torch.ones(1)}}.get(
-            kind, other[0]
-        ),
+        {"unknown": {"net": [1], "note": 1}, "strangers": {"w": torch.ones(1)}}.get(kind, other[0]),
         file,
     )
     contents = {

@@ -74,9 +74,7 @@ class Init:
                 key, others = choose_key(foreign, model.state_dict())
                 others = [other for other in others if under_key(foreign, other) is not foreign.ema]
                 if others and not self._run:
-                    notes.append(
-                        f"the weights under {some(others)} fit too. To take those, set init_from.key"
-                    )
+                    notes.append(f"the weights under {some(others)} fit too; see init_from.key")
             count = self._load(model, under_key(foreign, key))
         under = f", under {key}" if key and key != foreign.usual_key else ""
         self._say(f"loaded {count} tensors from {self._name}{under}")

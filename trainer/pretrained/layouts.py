@@ -56,8 +56,8 @@ def recognise(content: Any) -> Foreign:
     weights = {key: found for key, part in parts.items() if (found := _tensors(part))}
     if not weights:
         keys = ", ".join(map(str, list(parts.get("", ()))[:12]))
-        found = f"has the keys {keys}" if keys else f"is a {type(content).__name__}"
-        raise UsageError(f"it holds no tensors by name: it {found}")
+        instead = f"has the keys {keys}" if keys else f"is a {type(content).__name__}"
+        raise UsageError(f"it holds no tensors by name: it {instead}")
     for usual in _OPTIMIZER:
         if under := {k: v for k, v in optimizers.items() if k.partition(".")[0] == usual}:
             optimizers = under
@@ -81,7 +81,7 @@ def recognise(content: Any) -> Foreign:
 
 
 def _parts(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    """Every mapping with its key, but none inside an optimizer's state or a module's extra state."""
+    """Every mapping with its key, but none inside an optimizer or a module's extra state."""
     if isinstance(value, nn.Module):
         value = value.state_dict()
     children: Any = enumerate(value) if isinstance(value, list | tuple) else ()

@@ -100,14 +100,14 @@ class OtherRun:
         if is_reordered and progress.position:
             notes.append(
                 f"it was saved in mid-epoch, so the run goes on after {progress.position} samples. "
-                "The data or its order has changed: samples of this epoch may be repeated or left out"
+                "The data or its order has changed, so samples may be repeated or left out"
             )
         if is_reordered or self._changed(*_BATCHING_KEYS):
             align_length(progress, feed)
         return progress
 
     def restore_the_rest(self, job: Job, notes: list[str]) -> None:
-        """Loads the state of hooks, losses and data, where the config that made them is the same."""
+        """Loads the state of hooks, losses and data, where their part of the config is the same."""
         rest = {n for n in self.saved.components if n.partition(".")[0] not in _AS_FROM_ANY_FILE}
         kept = {name for name in rest & job.registry.names if self._is_valid(name)}
         same_ranks = self.saved.origin.platform["ranks"] == self._group.size

@@ -61,7 +61,7 @@ def under_key(foreign: Foreign, key: str) -> Weights:
             if found := {n[len(prefix) :]: w for n, w in weights.items() if n.startswith(prefix)}:
                 return found
     raise UsageError(
-        f"it has no weights under init_from.key, '{key}'. It has some under {_keys(foreign.weights)}"
+        f"it has no weights under init_from.key, '{key}', but under {_keys(foreign.weights)}"
     )
 
 
