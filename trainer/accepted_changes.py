@@ -9,6 +9,7 @@ from traind.core.config.reader import KeyPath, dotted
 from traind.core.manifest import STREAM_READERS
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.features.eval_weights import EVALUATED
+from traind.trainer.features.lightning import Lightning
 from traind.trainer.job import Job
 from traind.trainer.optimizer_building import config_prefix
 from traind.trainer.snapshot.registry import FORMS
@@ -57,6 +58,8 @@ def adapt_state(
                 learnt = {weight: state[name][weight] for weight, _ in module.named_parameters()}
                 state[name] = {**module.state_dict(), **learnt}
 
+    # Not every release saved it, and a model may cease to be a LightningModule.
+    anew |= {Lightning.state_name} - (job.registry.names & state.keys())
     if job.ema and "ema" not in state:
         state["ema"], state["ema.counter"] = state["model"], {"updates": 0}
         if FORMS in state:

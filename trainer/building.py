@@ -78,7 +78,7 @@ def build_job(
     else:
         passes, ema = _place(task, config, group, device, data, load_weights)
     if lightning and ema:
-        lightning.attach(ema.module)
+        lightning.attach(ema.module, "ema")
     if settings.train.compile:
         _compile(config, model)
     if for_training:

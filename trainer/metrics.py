@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
@@ -10,6 +11,17 @@ Sums = dict[str, tuple[float, float]]
 """The weighted sum and the total weight, by name. With no weight at all, it is the first value."""
 
 Number = float | torch.Tensor
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A value that has a weight of its own in a mean, in place of its micro-batch's."""
+
+    value: Number
+    weight: Number
+
+    def __float__(self) -> float:
+        return float(self.value)
 
 
 class Fetch:
@@ -42,8 +54,10 @@ class Tally:
     def __init__(self) -> None:
         self._entries: list[tuple[str, Number, Number]] = []
 
-    def add(self, values: Mapping[str, Number], weight: Number) -> None:
-        self._entries += [(name, value, weight) for name, value in values.items()]
+    def add(self, values: Mapping[str, Number | Weighted], weight: Number) -> None:
+        for name, value in values.items():
+            own = value if isinstance(value, Weighted) else Weighted(value, weight)
+            self._entries.append((name, own.value, own.weight))
 
     def values(self, name: str) -> list[Number]:
         """One that has no weight counts as 0: a mean over nothing is NaN, and no fault."""

@@ -29,8 +29,8 @@ _SCHEDULED_KEYS = frozenset(
 class Schedule:
     scheduler: Any = None
     interval: str | None = None
-    metric: str | None = None
-    """What a scheduler of the plateau kind follows."""
+    metric: str | Callable[[], str | None] | None = None
+    """What a scheduler of the plateau kind follows. A function names it each time, or skips."""
     warmup: Warmup = field(default_factory=Warmup)
 
 

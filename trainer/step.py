@@ -119,11 +119,13 @@ def advance_schedulers(job: Job, interval: Literal["step", "epoch"], new: dict[s
 def _follow_metric(job: Job, optimization: Optimization, new: dict[str, float]) -> None:
     progress, schedule, has_val = job.progress, optimization.schedule, "val" in job.data.held_out
     by_epoch = "val/loss" if has_val else "epoch/loss"
-    name = schedule.metric or (by_epoch if schedule.interval == "epoch" else "train/loss")
+    wanted = schedule.metric or (by_epoch if schedule.interval == "epoch" else "train/loss")
+    if (name := wanted() if callable(wanted) else wanted) is None:
+        return
     needs_evaluation = name.startswith("val") and schedule.interval == "epoch" and has_val
     if needs_evaluation and progress.epoch % job.settings.eval.every_epochs:
         return
-    known = progress.metrics | new
+    known = progress.metrics | new | job.group.exchange(job.hooks.peek_logged())[0]
     if name in known:
         schedule.scheduler.step(known[name])
     elif progress.step > 0:

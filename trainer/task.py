@@ -12,7 +12,7 @@ from torch import nn
 from traind.core.config.loading import Config
 from traind.trainer.conventions import Step, StepMistake, Steps, describe, outline
 from traind.trainer.data.loading import MicroBatch
-from traind.trainer.metrics import Number
+from traind.trainer.metrics import Number, Weighted
 from traind.trainer.platform import stop_cudnn_benchmarks
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,8 +21,8 @@ _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass(frozen=True)
 class Output:
     returned: dict[str, Any]
-    logged: dict[str, Number]
-    """The single numbers among `returned` and its `log_vars`."""
+    logged: dict[str, Any]
+    """The single numbers among `returned` and its `log_vars`. Some may be `Weighted`."""
     weight: Number
     """Of `logged` in a mean."""
     mean_over: Number | None
@@ -112,7 +112,16 @@ class Task(nn.Module):
         ):
             raise StepMistake(f"returned mean_over={values['mean_over']!r}, which is not a count")
         weight = logged.pop("num_samples", samples if mean_over is None else mean_over)
-        return Output(values, logged, weight, mean_over)
+        weighted = _weighted(values.get("log_vars", {}))
+        return Output(values, logged | weighted, weight, mean_over)
+
+
+def _weighted(log_vars: Mapping[str, Any]) -> dict[str, Weighted]:
+    return {
+        str(name): Weighted(number, each.weight)
+        for name, each in log_vars.items()
+        if isinstance(each, Weighted) and (number := _number(each.value, False)) is not None
+    }
 
 
 def _number(value: Any, is_loss: bool) -> Number | None:

@@ -70,7 +70,7 @@ class Hooks:
         ordered = [hook for hook, _ in sorted(hooks, key=lambda pair: pair[1])]
         self._methods = {e: [getattr(h, e) for h in ordered if hasattr(h, e)] for e in EVENTS}
         self.states = {
-            f"hook.{index}": HookState(hook)
+            getattr(hook, "state_name", f"hook.{index}"): HookState(hook)
             for index, (hook, _) in enumerate(hooks)
             if has_state(hook)
         }
@@ -110,6 +110,9 @@ class Hooks:
     def may_remember(self, event: Event) -> bool:
         """Whether a call for this event may show in a hook's saved state."""
         return any(hasattr(hook, event) for hook in self._stateful)
+
+    def peek_logged(self) -> dict[str, float]:
+        return dict(self._logged)
 
     def take_logged(self) -> dict[str, float]:
         logged, self._logged = self._logged, {}

@@ -16,7 +16,11 @@ from traind.trainer.group import Group
 def metrics_in(module: Any) -> list[Any]:
     """Those that gather their own state in `compute`, also inside a collection or a model."""
     modules = module.modules() if isinstance(module, nn.Module) else ()
-    return [each for each in modules if hasattr(each, "metric_state") and hasattr(each, "sync")]
+    return [each for each in modules if is_metric(each)]
+
+
+def is_metric(module: object) -> bool:
+    return hasattr(type(module), "metric_state") and hasattr(module, "sync")
 
 
 def compute_over_ranks(name: str, metric: Any, group: Group) -> dict[str, float]:

@@ -1,0 +1,215 @@
+"""Saves what a module collects outside its `state_dict`, in plain attributes and metric objects."""
+
+import contextlib
+import copy
+import math
+import types
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from traind.trainer.features.lightning.support import lightning_base
+from traind.trainer.features.metric_objects import is_metric
+from traind.trainer.snapshot import codec
+
+_TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"}
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_PLAIN = (bool, int, float, complex, str, bytes, types.NoneType)
+
+
+class Collected:
+    """Only what differs from the start of training is saved, so a new config still applies.
+
+    An object's attributes may depend on each other, as a cache and its flag do. So if one of the
+    changed ones cannot be saved, none of that object's are, and a warning names it.
+    """
+
+    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        self._roots = roots
+        self._warned: set[str] = set()
+        self._alive: list[Any] = []  # marks hold ids, which must not pass to new objects
+        self._helpers = {path for path, helper in _helpers(roots) if _is_savable(vars(helper))}
+        self._start = {path: _marks(owner, self._alive) for path, owner in self._owners().items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {}
+        for path, owner in self._owners().items():
+            start, marks = self._start.get(path, {}), _marks(owner, [])
+            values = _attributes(owner) | _caches(owner)
+            changed = {name: values[name] for name in marks if marks[name] != start.get(name)}
+            deleted = sorted(start.keys() - marks.keys())
+            try:
+                packed = {name: _pack(value, (path, name)) for name, value in changed.items()}
+            except _Unsavable as error:
+                self._warn(path, str(error))
+                continue
+            if packed or deleted:
+                caches = sorted(changed.keys() & _caches(owner).keys())
+                state[path] = {"changed": packed, "caches": caches, "deleted": deleted}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any], device: torch.device | None) -> None:
+        """With a `device`, all tensors go there."""
+        for path, owner in self._owners().items():
+            if path not in state:
+                continue
+            for name in state[path]["deleted"]:
+                with contextlib.suppress(AttributeError):
+                    delattr(owner, name)
+            for name, packed in state[path]["changed"].items():
+                if name in state[path]["caches"]:
+                    owner.register_buffer(name, _unpack(packed, device), persistent=False)
+                else:
+                    vars(owner)[name] = _unpack(packed, device)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """What the modules collect meanwhile is taken back."""
+        found: list[Any] = []
+        for owner in self._owners().values():
+            found.append(vars(owner))
+            _mark(list(_attributes(owner).values()), found, set())
+        containers = [(c, copy.copy(c)) for c in found if isinstance(c, dict | list | set | deque)]
+        arrays = [(a, a.copy()) for a in found if type(a) is np.ndarray and a.flags.writeable]
+        tensors = [(t, t._version, t.detach().clone()) for t in found if _is_plain_tensor(t)]
+        yield
+        for container, before in containers:
+            container.clear()
+            _refill(container, before)
+        for array, earlier in arrays:
+            array[...] = earlier
+        for tensor, version, values in tensors:
+            if tensor._version != version:
+                tensor.detach().copy_(values)
+
+    def _owners(self) -> dict[str, Any]:
+        helpers = {path: each for path, each in _helpers(self._roots) if path in self._helpers}
+        return dict(_modules(self._roots)) | helpers
+
+    def _warn(self, path: str, cause: str) -> None:
+        if path not in self._warned:
+            self._warned.add(path)
+            print(
+                f"warning: {cause}, so a resumed run has the plain attributes of {path} as they "
+                "were at the start. Keep tensors, numbers, text and built-in containers there"
+            )
+
+
+class _Unsavable(Exception):
+    pass
+
+
+def _modules(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
+    """Other layers are left alone: their attributes are caches that only they understand."""
+    for prefix, root in roots.items():
+        for path, module in root.named_modules(prefix=prefix):
+            is_collection = hasattr(module, "compute_groups")
+            if lightning_base(module) or is_metric(module) or is_collection:
+                yield path, module
+
+
+def _helpers(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
+    """Small objects in attributes, such as a running average of the user's own."""
+    for path, module in _modules(roots):
+        for name, value in _attributes(module).items() if lightning_base(module) else ():
+            is_other = isinstance(value, (*_CONTAINERS, *_PLAIN, torch.Tensor, type))
+            if not is_other and type(getattr(value, "__dict__", None)) is dict:
+                yield f"{path}.{name}", value
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    ignored = _TORCHS_OWN if isinstance(owner, nn.Module) else ()
+    return {name: value for name, value in vars(owner).items() if name not in ignored}
+
+
+def _caches(owner: Any) -> dict[str, Any]:
+    """The buffers that `state_dict` leaves out. An attribute may say what one of them holds."""
+    names = owner._non_persistent_buffers_set if isinstance(owner, nn.Module) else ()
+    return {name: owner._buffers[name] for name in sorted(names) if name in owner._buffers}
+
+
+def _marks(owner: Any, found: list[Any]) -> dict[str, Any]:
+    """A cache counts as changed only when it is replaced, since DDP writes to every buffer."""
+    found += _caches(owner).values()
+    marks = {name: _mark(value, found, set()) for name, value in _attributes(owner).items()}
+    return marks | {name: id(buffer) for name, buffer in _caches(owner).items()}
+
+
+def _mark(value: Any, found: list[Any], above: set[int]) -> Any:
+    """It compares equal as long as the value stays the same. `found` gets the objects in there."""
+    if isinstance(value, _PLAIN):
+        return type(value), value
+    found.append(value)
+    if isinstance(value, _CONTAINERS) and id(value) not in above:
+        items = [*value.keys(), *value.values()] if isinstance(value, dict) else value
+        above = above | {id(value)}
+        return type(value), [_mark(item, found, above) for item in items]
+    if _is_plain_tensor(value):
+        return id(value), value._version
+    if type(value) is np.ndarray:
+        return id(value), zlib.crc32(value.tobytes())
+    return id(value)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    is_weight = isinstance(value, nn.Parameter | DTensor)
+    return isinstance(value, torch.Tensor) and not is_weight and not value.is_inference()
+
+
+def _refill(container: Any, before: Any) -> None:
+    if isinstance(container, dict):
+        for key, item in before.items():
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(before)
+    else:
+        container.extend(before)
+
+
+def _is_savable(value: Any) -> bool:
+    with contextlib.suppress(_Unsavable):
+        _copy(value, (), None)
+        return True
+    return False
+
+
+def _copy(value: Any, path: codec.TreePath, device: torch.device | None) -> Any:
+    """Through the snapshot's own encoding, which leaves autograd's graphs behind."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def store(place: codec.TreePath, tensor: torch.Tensor) -> str:
+        if isinstance(tensor, nn.Parameter | DTensor):
+            raise codec.UnsavableError(place, "a weight")
+        tensors[name := str(len(tensors))] = tensor.detach().to(device or tensor.device)
+        return name
+
+    try:
+        return codec.decode(codec.encode(value, path, store), tensors.__getitem__)
+    except codec.UnsavableError as error:
+        raise _Unsavable(str(error).partition(". State may")[0]) from None
+    except RecursionError:
+        raise _Unsavable(f"cannot save {'.'.join(path)}: it contains itself") from None
+
+
+def _pack(value: Any, path: codec.TreePath) -> dict[str, Any]:
+    """A list of like tensors becomes one, since a snapshot pays for each, and there is one a step."""
+    value = _copy(value, path, None)
+    if type(value) is list and all(type(t) is torch.Tensor and not t.is_sparse for t in value):
+        if len({(tensor.dtype, tensor.device) for tensor in value}) == 1:
+            joined = torch.cat([tensor.reshape(-1) for tensor in value])
+            return {"joined": joined, "shapes": [list(tensor.shape) for tensor in value]}
+    return {"value": value}
+
+
+def _unpack(packed: dict[str, Any], device: torch.device | None) -> Any:
+    packed = _copy(packed, (), device)
+    if "value" in packed:
+        return packed["value"]
+    parts = packed["joined"].split([math.prod(shape) for shape in packed["shapes"]])
+    return [part.reshape(shape).clone() for part, shape in zip(parts, packed["shapes"], strict=True)]
