@@ -35,6 +35,8 @@ def fingerprint(manifest: Manifest) -> dict[str, Any]:
     }
     for rank, state in {0: manifest.state, **manifest.rank_state}.items():
         parts |= {name + (f"@{rank}" if rank else ""): tree for name, tree in state.items()}
+    # A LightningModule's plain attributes may hold times. What matters there shows in the rest.
+    parts = {name: part for name, part in parts.items() if not name.startswith("hook.lightning")}
     return parts | {f"metric {name}": repr(v) for name, v in manifest.progress.metrics.items()}
 
 

@@ -34,6 +34,7 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
         result = _update(job, name, batch, lr_scale)
         if isinstance(result, BadBatch):
             job.buffers.restore()
+            job.hooks.take_back_batch()
             if job.scaler.is_enabled():
                 job.scaler.update(None if result.overflow else job.scaler.get_scale())
             return dataclasses.replace(result, is_partial=turn > 0)

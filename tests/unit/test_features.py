@@ -48,7 +48,7 @@ class Alone:
     def boundary(self, *_):
         pass
 
-    leave = between_batches = evaluated = schedule_checkpoint = boundary
+    leave = between_batches = evaluated = schedule_checkpoint = report = boundary
 
 
 def run(job):
@@ -298,13 +298,13 @@ def test_a_lightning_module_with_its_own_modes_decorators_and_an_average(build):
     assert_same_weights(job.task.model.net.state_dict(), train_by_hand(10)[0])
 
 
-def test_a_metric_object_that_lightning_logs_for_a_training_epoch_is_refused(build):
-    job = build({"step": None, "optimizer": None, "model._target_": "idioms.counting_module"})
+def test_a_metric_object_that_lightning_logs_at_a_training_epochs_end(build):
+    changes = {"step": None, "optimizer": None, "data.val": None}
+    job = build(changes | {"model._target_": "idioms.counting_module"})
     module = job.task.model
-    module.seen(1)
+    module.on_train_epoch_start = lambda: module.seen.update(3)
     module.on_train_epoch_end = lambda: module.log("seen", module.seen)
-    with pytest.raises(UsageError, match="Log it in training_step"):
-        run(job)
+    assert run(job)["epoch/seen"] == [3, 3]
 
 
 def test_an_average_that_keeps_nothing_equals_a_model_that_folds_its_adapter_in(build):

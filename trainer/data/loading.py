@@ -23,6 +23,8 @@ class MicroBatch:
     position: int
     size: int
     data: Any
+    is_filler: bool = False
+    """It only keeps a rank in step with the others, and must leave no trace."""
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,12 @@ class Hooks:
         """Whether a call for this event may show in a hook's saved state."""
         return any(hasattr(hook, event) for hook in self._stateful)
 
+    def take_back_batch(self) -> None:
+        """Let our own hooks undo what a batch did that gave no update."""
+        for hook in self._stateful:
+            if hasattr(hook, "take_back_batch"):
+                hook.take_back_batch()
+
     def peek_logged(self) -> dict[str, float]:
         return dict(self._logged)
 

@@ -72,7 +72,7 @@ class ShardedPasses(Passes):
             if not all(have := self._group.exchange(latest is not None)):
                 latest = self._lend(latest, lender=have.index(True))
             assert latest is not None
-            yield latest, part is not None
+            yield part or dataclasses.replace(latest, is_filler=True), part is not None
 
     def with_weights(self, model: nn.Module, compute: Callable[[], T]) -> T:
         if self._averaged and model is self._averaged.inner:

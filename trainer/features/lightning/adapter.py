@@ -36,7 +36,10 @@ def adapt_lightning(
 
 
 class Lightning:
-    """It is also a hook. Its state is what the module has logged and collected so far."""
+    """Stands between the loop and a `LightningModule`, where Lightning's `Trainer` would.
+
+    It is also a hook, whose state is what the module has logged and collected so far.
+    """
 
     priority = -100
     state_name = "hook.lightning"
@@ -48,10 +51,12 @@ class Lightning:
         self.trainer = StandIn(config, group, progress)
         self._logbook = Logbook(module, config, group)
         self._roots: dict[str, nn.Module] = {}
-        self._collected = Collected({})
+        self._progress, self._has_begun = progress, False
+        self._undo: dict[tuple[int, int], Callable[[], None]] = {}
         self.attach(module, "model")
         seed_plainly(config.settings.seed)
         module.setup("fit")
+        self._collected = Collected(self._roots)
 
     def attach(self, module: nn.Module, name: str) -> None:
         """A copy of the module, too, has to be given the trainer."""
@@ -76,10 +81,17 @@ class Lightning:
             )
 
     def training_step(self, module: Any, batch: MicroBatch) -> Any:
+        if self._has_begun and self._place not in self._undo:  # the batch's first micro-batch
+            self._undo = {self._place: self._collected.remember()}
         returned = self._step(module.training_step, batch)
         if "loss" not in returned:
             raise refusal(self._config, "a training_step that returns no loss")
         return returned
+
+    def take_back_batch(self) -> None:
+        """Remove what the module has collected from a batch that gave no update."""
+        if undo := self._undo.pop(self._place, None):
+            undo()
 
     def evaluation_step(self, module: Any, batch: MicroBatch) -> Any:
         name = f"{STAGES[self._split]}_step"
@@ -100,7 +112,7 @@ class Lightning:
     def before_run(self, context: Context) -> None:
         if context.mode == "train":
             self._call(context, "on_fit_start", "on_train_start")
-        self._collected = Collected(self._roots)
+        self._collected, self._has_begun = Collected(self._roots), True
 
     def after_run(self, context: Context) -> None:
         self._call(context, "on_train_end", "on_fit_end")
@@ -136,6 +148,10 @@ class Lightning:
         self._collected.load_state_dict(state["collected"], moved_to)
 
     @property
+    def _place(self) -> tuple[int, int]:
+        return self._progress.epoch, self._progress.position
+
+    @property
     def _split(self) -> str:
         return self._logbook.mode.removesuffix("_ema")
 
@@ -143,14 +159,14 @@ class Lightning:
         """The metric that the scheduler follows now, if any. Every rank must call this."""
         assert given.monitor is not None
         metric = self._logbook.metric_for(given.monitor)
-        if metric and metric.startswith("val") and given.interval == "step":
-            what = f"a scheduler that follows the validation's '{given.monitor}' at each step"
-            raise refusal(self._config, what)
-        if metric or not given.is_strict:
+        if metric is None and not given.is_strict:
+            return None
+        if given.interval == "step":
+            is_of_step = metric and metric.startswith("train/")
+            return metric if is_of_step else f"train/{given.monitor}"
+        if metric:
             return metric
         # A step may return the value and not log it, or the first validation is yet to come.
-        if given.interval == "step":
-            return f"train/{given.monitor}"
         is_of_validation = self._config.settings.data.val and "train" not in given.monitor
         return f"{'val' if is_of_validation else 'epoch'}/{given.monitor}"
 
@@ -158,7 +174,11 @@ class Lightning:
         size = self._config.settings.data.micro_batch_on(self._group.size)
         index = [batch.position // size // self._group.size] if _takes_index(method) else []
         self._logbook.begin(in_step=True)
+        # Before the run begins, a batch only gives lazy layers their shapes.
+        undo = None if self._has_begun and not batch.is_filler else self._collected.remember()
         returned = method(batch.data, *index)
+        if undo:
+            undo()
         if not isinstance(returned, Mapping):
             is_loss = isinstance(returned, torch.Tensor) and (
                 returned.ndim == 0 or self._split == "train"

@@ -1,18 +1,19 @@
-"""Saves what a module collects outside its `state_dict`, in plain attributes and metric objects."""
+"""Saves what a module collects outside its `state_dict`: plain attributes and metric objects."""
 
 import contextlib
-import copy
+import functools
 import math
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.data import Dataset
 
 from traind.trainer.features.lightning.support import lightning_base
 from traind.trainer.features.metric_objects import is_metric
@@ -21,11 +22,15 @@ from traind.trainer.snapshot import codec
 _TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"}
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _PLAIN = (bool, int, float, complex, str, bytes, types.NoneType)
+_SMALL_DICT, _SMALL_TENSOR = 256, 1 << 20
+_MOST_ITEMS, _MOST_BYTES = 10_000, 1 << 26
+"""A module may hold a dataset, which would take too long to look through at each snapshot."""
 
 
 class Collected:
-    """Only what differs from the start of training is saved, so a new config still applies.
+    """The attributes of the `LightningModule`s and metric objects under some roots.
 
+    Only what differs from the start of training is saved, so a new config still applies.
     An object's attributes may depend on each other, as a cache and its flag do. So if one of the
     changed ones cannot be saved, none of that object's are, and a warning names it.
     """
@@ -36,6 +41,7 @@ class Collected:
         self._alive: list[Any] = []  # marks hold ids, which must not pass to new objects
         self._helpers = {path for path, helper in _helpers(roots) if _is_savable(vars(helper))}
         self._start = {path: _marks(owner, self._alive) for path, owner in self._owners().items()}
+        self._first_owners = list(self._owners().values())
 
     def state_dict(self) -> dict[str, Any]:
         state = {}
@@ -68,25 +74,19 @@ class Collected:
                 else:
                     vars(owner)[name] = _unpack(packed, device)
 
-    @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        """What the modules collect meanwhile is taken back."""
-        found: list[Any] = []
-        for owner in self._owners().values():
-            found.append(vars(owner))
-            _mark(list(_attributes(owner).values()), found, set())
-        containers = [(c, copy.copy(c)) for c in found if isinstance(c, dict | list | set | deque)]
-        arrays = [(a, a.copy()) for a in found if type(a) is np.ndarray and a.flags.writeable]
-        tensors = [(t, t._version, t.detach().clone()) for t in found if _is_plain_tensor(t)]
-        yield
-        for container, before in containers:
-            container.clear()
-            _refill(container, before)
-        for array, earlier in arrays:
-            array[...] = earlier
-        for tensor, version, values in tensors:
-            if tensor._version != version:
-                tensor.detach().copy_(values)
+    def remember(self) -> Callable[[], None]:
+        """Return a function that takes back what the modules collect from now on."""
+        undos = []
+        for owner in self._first_owners:
+            undos += _undos(vars(owner), depth=0)
+            for value in _attributes(owner).values():
+                undos += _undos(value, depth=2)
+
+        def undo() -> None:
+            for each in undos:
+                each()
+
+        return undo
 
     def _owners(self) -> dict[str, Any]:
         helpers = {path: each for path, each in _helpers(self._roots) if path in self._helpers}
@@ -118,7 +118,7 @@ def _helpers(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
     """Small objects in attributes, such as a running average of the user's own."""
     for path, module in _modules(roots):
         for name, value in _attributes(module).items() if lightning_base(module) else ():
-            is_other = isinstance(value, (*_CONTAINERS, *_PLAIN, torch.Tensor, type))
+            is_other = isinstance(value, (*_CONTAINERS, *_PLAIN, torch.Tensor, type, Dataset))
             if not is_other and type(getattr(value, "__dict__", None)) is dict:
                 yield f"{path}.{name}", value
 
@@ -147,12 +147,14 @@ def _mark(value: Any, found: list[Any], above: set[int]) -> Any:
         return type(value), value
     found.append(value)
     if isinstance(value, _CONTAINERS) and id(value) not in above:
-        items = [*value.keys(), *value.values()] if isinstance(value, dict) else value
-        above = above | {id(value)}
+        items, above = _items(value), above | {id(value)}
+        if len(items) > _MOST_ITEMS:
+            found.append(items)
+            return type(value), list(map(id, items))
         return type(value), [_mark(item, found, above) for item in items]
     if _is_plain_tensor(value):
         return id(value), value._version
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray and value.nbytes <= _MOST_BYTES:
         return id(value), zlib.crc32(value.tobytes())
     return id(value)
 
@@ -162,14 +164,39 @@ def _is_plain_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not is_weight and not value.is_inference()
 
 
-def _refill(container: Any, before: Any) -> None:
+def _undos(value: Any, depth: int) -> Iterator[Callable[[], object]]:
+    """This runs at every step, so it looks into small dicts only, and copies no large tensor."""
+    if isinstance(value, dict | list | set | deque):
+        yield functools.partial(_refill, value, _items(value))
+        if isinstance(value, dict) and depth and len(value) <= _SMALL_DICT:
+            for item in value.values():
+                yield from _undos(item, depth - 1)
+    elif _is_plain_tensor(value) and value.numel() <= _SMALL_TENSOR:
+        yield functools.partial(_rewrite, value, value._version, value.detach().clone())
+    elif type(value) is np.ndarray and value.flags.writeable and value.size <= _SMALL_TENSOR:
+        yield functools.partial(np.copyto, value, value.copy())
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    if list(map(id, _items(container))) == list(map(id, items)):
+        return
+    container.clear()
     if isinstance(container, dict):
-        for key, item in before.items():
-            container[key] = item
+        half = len(items) // 2
+        container.update(dict(zip(items[:half], items[half:], strict=True)))
     elif isinstance(container, set):
-        container.update(before)
+        container.update(items)
     else:
-        container.extend(before)
+        container.extend(items)
+
+
+def _rewrite(tensor: torch.Tensor, version: int, values: torch.Tensor) -> None:
+    if tensor._version != version:
+        tensor.data = values  # autograd would object to a change in place before its pass
 
 
 def _is_savable(value: Any) -> bool:
@@ -198,7 +225,7 @@ def _copy(value: Any, path: codec.TreePath, device: torch.device | None) -> Any:
 
 
 def _pack(value: Any, path: codec.TreePath) -> dict[str, Any]:
-    """A list of like tensors becomes one, since a snapshot pays for each, and there is one a step."""
+    """A list of like tensors becomes one tensor, since a snapshot pays for each of them."""
     value = _copy(value, path, None)
     if type(value) is list and all(type(t) is torch.Tensor and not t.is_sparse for t in value):
         if len({(tensor.dtype, tensor.device) for tensor in value}) == 1:
@@ -212,4 +239,6 @@ def _unpack(packed: dict[str, Any], device: torch.device | None) -> Any:
     if "value" in packed:
         return packed["value"]
     parts = packed["joined"].split([math.prod(shape) for shape in packed["shapes"]])
-    return [part.reshape(shape).clone() for part, shape in zip(parts, packed["shapes"], strict=True)]
+    return [
+        part.reshape(shape).clone() for part, shape in zip(parts, packed["shapes"], strict=True)
+    ]

@@ -75,8 +75,6 @@ class Logbook:
     def log(self, name: str, value: Any, options: Mapping[str, Any]) -> None:
         if options.get("reduce_fx", "mean") not in ("mean", torch.mean):
             raise refusal(self._config, "self.log with a reduce_fx other than mean")
-        if options.get("sync_dist") and options.get("sync_dist_group") is not None:
-            raise refusal(self._config, "self.log with a sync_dist_group")
         trains = self._in_step and self.mode == "train"
         on_step = trains if options.get("on_step") is None else options["on_step"]
         on_epoch = not trains if options.get("on_epoch") is None else options["on_epoch"]
@@ -166,7 +164,7 @@ class Logbook:
         path = next((path for path, each in self._model.named_modules() if each is metric), None)
         if path is not None:
             self._objects[self.mode][name] = path, is_reported
-        elif is_reported:
+        elif not (self._in_step and self.mode == "train"):  # there, the batches' mean stands in
             what = f"logging the metric object '{name}', which is no submodule of the model"
             raise refusal(self._config, f"{what}. Keep it in an attribute or an nn.ModuleDict")
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from traind.core.config.loading import Config
 from traind.trainer.features.lightning.support import refusal
@@ -41,13 +40,10 @@ def read_configured(given: Any, config: Config) -> Configured:
     if "scheduler" not in options:
         raise refusal(config, "an lr_scheduler dict without the key 'scheduler'")
     scheduler, interval = options["scheduler"], options.get("interval", "epoch")
-    is_plateau = isinstance(scheduler, ReduceLROnPlateau)
     if interval not in ("step", "epoch"):
         raise refusal(config, f"a scheduler's interval of {interval!r}. Use 'step' or 'epoch'")
     if options.get("frequency", 1) != 1:
         raise refusal(config, "a scheduler's frequency")
-    if options.get("reduce_on_plateau") and not is_plateau:
-        raise refusal(config, "reduce_on_plateau for a scheduler that is no ReduceLROnPlateau")
     monitor = options.get("monitor", monitor)
     return Configured(optimizers[0], scheduler, interval, monitor, options.get("strict", True))
 

@@ -12,37 +12,30 @@ class StandIn:
     """It answers as `lightning.Trainer` would, and refuses by name what it cannot answer."""
 
     def __init__(self, config: Config, group: Group, progress: Progress) -> None:
+        self._config, self._progress = config, progress
         train = config.settings.train
+        self.max_epochs, self.max_steps = train.epochs or -1, train.max_steps or -1
+        self.global_rank, self.world_size = group.rank, group.size
         # One rank alone may be a command in a shell that has these variables from elsewhere.
         from_agent = os.environ if group.size > 1 else {}
-        vars(self).update(
-            _config=config,
-            _progress=progress,
-            max_epochs=train.epochs or -1,
-            max_steps=train.max_steps or -1,
-            global_rank=group.rank,
-            local_rank=int(from_agent.get("LOCAL_RANK", 0)),
-            world_size=group.size,
-            num_devices=int(from_agent.get("LOCAL_WORLD_SIZE", 1)),
-            is_global_zero=group.rank == 0,
-            sanity_checking=False,
-            logger=None,
-            loggers=[],
-            used_total_steps=False,
-        )
+        self.local_rank = int(from_agent.get("LOCAL_RANK", 0))
+        self.num_devices = int(from_agent.get("LOCAL_WORLD_SIZE", 1))
+        self.is_global_zero, self.sanity_checking = group.rank == 0, False
+        self.logger, self.loggers = None, ()
+        self.used_total_steps = False
 
     @property
     def global_step(self) -> int:
-        return int(self._progress.step)
+        return self._progress.step
 
     @property
     def current_epoch(self) -> int:
-        return int(self._progress.epoch)
+        return self._progress.epoch
 
     @property
     def estimated_stepping_batches(self) -> int:
-        vars(self)["used_total_steps"] = True
-        return int(self._progress.total_steps or -1)
+        self.used_total_steps = True
+        return self._progress.total_steps or -1
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -50,5 +43,6 @@ class StandIn:
         raise self._config.source.error(("model",), f"self.trainer.{name} is not supported")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Nothing here would act on it, as Lightning does on `should_stop`."""
-        raise self._config.source.error(("model",), f"setting self.trainer.{name} is not supported")
+        if name == "should_stop" and value and not vars(self).get(name):
+            print("warning: self.trainer.should_stop has no effect. Use `traind stop`")
+        super().__setattr__(name, value)

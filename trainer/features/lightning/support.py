@@ -39,7 +39,7 @@ def lightning_base(model: object) -> type | None:
 
 
 def family(module: nn.Module) -> list[Any]:
-    """The module and those that Lightning gives its trainer: its children of that kind, and theirs."""
+    """Lightning gives its trainer to the module, to its children of that kind, and to theirs."""
     children = (child for child in module.children() if lightning_base(child))
     return [module, *(member for child in children for member in family(child))]
 
