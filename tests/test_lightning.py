@@ -172,6 +172,7 @@ def test_two_ranks_resume_and_count_each_sample_once(make_project, strategy):
     assert_close(values_of(project), expected | {"val/seen": [8, 8], "val/val_size": [4, 4]})
     ranks = set(map(ast.literal_eval, (project.folder / "ranks").read_text().splitlines()))
     assert ranks == {(0, 0, 2, 0), (1, 1, 2, 1)}
+    assert "val/seen" in project.cli("eval", project.file)
 
 
 @pytest.mark.slow

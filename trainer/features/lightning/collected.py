@@ -76,7 +76,7 @@ class Collected:
 
     def remember(self) -> Callable[[], None]:
         """Return a function that takes back what the modules collect from now on."""
-        undos = []
+        undos: list[Callable[[], object]] = []
         for owner in self._first_owners:
             undos += _undos(vars(owner), depth=0)
             for value in _attributes(owner).values():
@@ -227,10 +227,12 @@ def _copy(value: Any, path: codec.TreePath, device: torch.device | None) -> Any:
 def _pack(value: Any, path: codec.TreePath) -> dict[str, Any]:
     """A list of like tensors becomes one tensor, since a snapshot pays for each of them."""
     value = _copy(value, path, None)
-    if type(value) is list and all(type(t) is torch.Tensor and not t.is_sparse for t in value):
-        if len({(tensor.dtype, tensor.device) for tensor in value}) == 1:
-            joined = torch.cat([tensor.reshape(-1) for tensor in value])
-            return {"joined": joined, "shapes": [list(tensor.shape) for tensor in value]}
+    are_dense = type(value) is list and all(
+        type(item) is torch.Tensor and not item.is_sparse for item in value
+    )
+    if are_dense and len({(tensor.dtype, tensor.device) for tensor in value}) == 1:
+        joined = torch.cat([tensor.reshape(-1) for tensor in value])
+        return {"joined": joined, "shapes": [list(tensor.shape) for tensor in value]}
     return {"value": value}
 
 
