@@ -184,7 +184,7 @@ class Lightning:
                 returned.ndim == 0 or self._split == "train"
             )
             returned = {"loss": returned} if is_loss else {}
-        samples = returned.get("num_samples", batch.size)
+        samples = returned.get("num_samples", returned.get("mean_over", batch.size))
         return {**returned, "log_vars": self._logbook.end_step(samples, returned.get("loss"))}
 
     def _call(self, context: Context, *names: str) -> None:
