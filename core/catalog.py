@@ -118,8 +118,14 @@ class Catalog:
 
     @property
     def intact(self) -> list[Checkpoint]:
-        """All that are not known to be damaged."""
+        """All that are not known to be damaged. The one that a resume uses comes last."""
         return [*self.set_aside, *self.checkpoints]
+
+    @property
+    def last_origin(self) -> Origin | None:
+        """What the run trained with last, also if a rollback has since led to older state."""
+        last = max(self.intact, key=lambda entry: commit_order(entry.id), default=None)
+        return last.origin if last else None
 
     @property
     def newest(self) -> Checkpoint | None:

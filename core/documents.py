@@ -61,7 +61,7 @@ def read(store: Store, key: str, kind: type[Model]) -> Model:
     try:
         return kind.model_validate(members)
     except ValidationError as error:
-        # It is as it was written, so it must not be set aside as damage.
+        # It is as it was written, so it must not be taken for damage.
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise UsageError(

@@ -143,7 +143,8 @@ class Commands:
                 result.step, saved = await effect
                 result.state, result.checkpoint = "done", result.checkpoint or saved
             except (TraindError, asyncio.CancelledError) as error:
-                result.state, result.error = "failed", str(error) or "the run ended first"
+                cause = f": {self._run.fatal}" if self._run.fatal else ""
+                result.state, result.error = "failed", str(error) or f"the run ended first{cause}"
             await self._record(result)
         finally:
             command.state, command.step, command.error = result.state, result.step, result.error

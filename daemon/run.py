@@ -55,7 +55,7 @@ class Run:
             records.tensorboard = TensorBoard(records.directory.path / "tensorboard")
         newest = records.catalog.newest
         self.progress = newest.progress if newest else Progress()
-        self.origin = newest.origin if newest else None
+        self.origin = records.catalog.last_origin
         """The config and the facts that the run trains with, as last known."""
         self.furthest_step = self.progress.step
         self.phase: Phase = "starting"

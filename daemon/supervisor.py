@@ -23,6 +23,7 @@ from traind.core.journal import (
     StoreLostError,
 )
 from traind.core.messages import Diverged, FromCheckpoint, Plan
+from traind.core.progress import Progress
 from traind.daemon.attempt import Attempt, Broke
 from traind.daemon.curation import restore_curves
 from traind.daemon.damage import is_intact, note_damage
@@ -35,6 +36,8 @@ from traind.daemon.staffing import Staffing
 log = logging.getLogger("traind")
 
 _EXIT_CODES = {"finished": EXIT_OK, "stopped": EXIT_OK, "preempted": EXIT_PREEMPTED}
+# After the last step only evaluations are left, to which these sections make no difference.
+_UPDATES = ("optimizer", "optimizers", "scheduler", "param_groups", "warmup")
 
 
 class Supervisor:
@@ -204,12 +207,19 @@ class Supervisor:
             await note_damage(run, identifier, catalog.damaged[identifier])
         if (newest := catalog.newest) is None:
             self._refuse_to_start_over()
+        progress = newest.progress if newest else Progress()
+        is_at_end = progress.has_reached(run.config.settings.train)
+        done = bool(newest and is_at_end and progress.finished and await is_intact(run, newest))
+        if catalog.newest is not newest:  # it was damaged
+            return await self._is_finished_already()
+        if (last := catalog.last_origin) is None:
             return False
-        changes = config_changes(newest.origin.config, run.config.recorded())
-        done = newest.progress.finished and newest.progress.has_reached(run.config.settings.train)
-        done = done and await is_intact(run, newest)
-        if changes and (done or not run.accept_changes):
-            raise refusal(run.config.source.file, newest.progress.step, changes, is_finished=done)
+        config, file = run.config.recorded(), run.config.source.file
+        changes = config_changes((newest.origin if newest else last).config, config)
+        if idle := [each for each in changes if done or (is_at_end and each.is_under(*_UPDATES))]:
+            raise refusal(file, progress.step, idle, is_finished=True)
+        if changes and not run.accept_changes and config_changes(last.config, config):
+            raise refusal(file, progress.step, changes)
         return done
 
     def _refuse_to_start_over(self) -> None:

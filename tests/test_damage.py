@@ -1,4 +1,4 @@
-"""Damaged checkpoints are set aside, and never lead to a silent start from scratch."""
+"""Damaged checkpoints are passed over, and never lead to a silent start from scratch."""
 
 import shutil
 from pathlib import Path
@@ -96,7 +96,7 @@ def test_with_no_good_checkpoint_the_run_refuses_to_start_until_one_is_mended(
 
 def test_a_newer_format_is_refused_by_name(project):
     manifest = file_of(project.checkpoints()[0], "manifest")
-    manifest.write_text(manifest.read_text().replace('"format_version":1', '"format_version":7'))
+    manifest.write_text(manifest.read_text().replace('"format_version":2', '"format_version":7'))
     for output in (project.run(expect=2), project.cli("verify", project.run_dir, expect=2)):
         assert "has format version 7" in output
     assert manifest.exists()

@@ -106,6 +106,7 @@ def test_a_rollback_to_before_the_oldest_checkpoint_that_is_left_deletes_nothing
     assert project.checkpoint_steps() == [1010, 1002]
 
 
+@pytest.mark.slow
 def test_divergence_that_rollbacks_cannot_cure_fails(make_project):
     recovery = {"max_skips": 1, "max_rollbacks": 2}
     project = make_project({"data.train.poisoned": list(range(22)), "recovery": recovery})

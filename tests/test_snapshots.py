@@ -50,7 +50,7 @@ def test_ranks_share_the_writing_and_tied_weights_are_stored_once(make_project):
     project.run()
     (checkpoint,) = project.checkpoints()
     manifest = manifest_of(checkpoint)
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert "model/twin.weight" not in manifest["tensors"]
     by_rank = {"rank-0": 0, "rank-1": 0, "rank-2": 0}
     for name, tensor in manifest["tensors"].items():

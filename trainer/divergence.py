@@ -44,6 +44,7 @@ def respond_to_bad_batch(job: Job, control: Control, bad: BadBatch, size: int) -
         _save_before_an_epochs_end(job, control, past_batch)
     pass_over_batch(job, control, size, streak + 1)
     if action == "pause":
+        progress.streak_position = None  # whoever resumes the run has accepted the skip
         control.pause()
 
 

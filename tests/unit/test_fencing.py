@@ -37,6 +37,7 @@ def commit(records, serial):
         created="",
         reason="steps",
         progress=Progress(step=serial),
+        journal_length=records.journal.length,
         origin=Origin(config={}, facts={}, platform={}),
         **{name: {} for name in ("goodput", "state", "rank_state", "tensors", "files")},
     )
