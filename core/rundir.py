@@ -150,15 +150,17 @@ class RunDirectory:
     def original(self) -> Path | None:
         """The run directory that this is a copy of, if they share a store."""
         link = self.store_link()
-        if link is None or Path(link.store).is_relative_to(self.path):
+        if link is None or self._holds(link.store):
             return None
         home = Path((_read_object(self.link_file, "home") or {}).get("home", self.path))
         theirs = RunDirectory(home).store_link()
-        is_shared = theirs is not None and (theirs.run_id, theirs.store) == (
-            link.run_id,
-            link.store,
-        )
-        return home if is_shared and not home.samefile(self.path) else None
+        if theirs is None or theirs.run_id != link.run_id or home.samefile(self.path):
+            return None
+        return home if _resolved(theirs.store) == _resolved(link.store) else None
+
+    def _holds(self, store: str) -> bool:
+        """Whether a copy of this directory has its own store. A symbolic link may lead outside."""
+        return _resolved(store).startswith(f"{self.path.resolve()}/")
 
     def _home(self) -> dict[str, Any]:
         """What a copy of this directory does not have in common with it."""
@@ -191,7 +193,7 @@ class RunDirectory:
     def link_store(self, link: StoreLink) -> None:
         # A store inside is named by a relative path, so that the directory can be moved.
         members = asdict(link) | {"store": link.store.removeprefix(f"{self.path}/")}
-        if members["store"] == link.store:  # one outside is shared by any copy of the directory
+        if not self._holds(link.store):
             members["home"] = str(self.path)
         if members != _read_object(self.link_file):
             write_file(self.link_file, json.dumps(members).encode() + b"\n")
@@ -206,6 +208,10 @@ class RunDirectory:
     def shown_goodput(self, run_id: str) -> dict[str, float]:
         totals: dict[str, float] = (_read_object(self._goodput_file) or {}).get(run_id, {})
         return totals
+
+
+def _resolved(store: str) -> str:
+    return store if is_url(store) else os.path.realpath(store)
 
 
 def _read_address(file: Path) -> Address | None:

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import traind
-from tests.harness import ENDLESS, RANDOM, assert_same_run, assert_same_weights, slow
+from tests.harness import ENDLESS, RANDOM, assert_same_run, slow
 from traind.core.errors import TraindError
 
 BUGGY = RANDOM | {"step": "buggy.step", "hooks": [{"_target_": "buggy.Clock"}]}

@@ -85,13 +85,22 @@ def points_as_of(
         for name, series in segment.series.items():
             part = series.between(fork, through)
             for step, value in zip(part.steps, part.values, strict=True):
-                # Some of its own step's values came after the checkpoint, as batches were skipped.
-                if step < progress.step or repr(progress.metrics.get(name)) == repr(value):
+                if step < progress.step or _was_known(name, value, progress):
                     points.setdefault(step, {}).setdefault(name, value)
         through = min(through, segment.keep_through)
         if through <= fork:
             break
     return fork, points
+
+
+def _was_known(name: str, value: float, progress: Progress) -> bool:
+    """Skipped batches can end an epoch, and so add values to a step after its checkpoint."""
+    # An equal value alone does not tell: an accuracy is often that of the last evaluation again.
+    if name.startswith(("val/", "val_ema/")) and progress.evaluated_step != progress.step:
+        return False
+    if name.startswith("epoch/") and progress.position > 0:
+        return False
+    return repr(progress.metrics.get(name)) == repr(value)
 
 
 def _readable(store: Store, numbers: Iterable[int]) -> Iterator[Segment]:

@@ -27,7 +27,7 @@ def flush(records):
     return records
 
 
-def commit(records, serial):
+def commit(records, serial, **metrics):
     """What a daemon does after it has checked the fence."""
     manifest = Manifest(
         id=checkpoint_id(records.generation, serial),
@@ -36,7 +36,7 @@ def commit(records, serial):
         parent=None,
         created="",
         reason="steps",
-        progress=Progress(step=serial),
+        progress=Progress(step=serial, metrics=metrics),
         journal_length=records.journal.length,
         origin=Origin(config={}, facts={}, platform={}),
         **{name: {} for name in ("goodput", "state", "rank_state", "tensors", "files")},

@@ -27,7 +27,7 @@ def open_records(tmp_path):
 def train(records, steps, loss):
     for step in steps:
         records.add_metrics(step, {"loss": loss})
-    return commit(flush(records), steps[-1])
+    return commit(flush(records), steps[-1], loss=loss)
 
 
 def divert(records, step, set_aside):
@@ -39,7 +39,7 @@ def divert(records, step, set_aside):
 
 
 def losses_in(records):
-    return asyncio.run(records.history.query("loss", -1, None))["value"].tolist()
+    return asyncio.run(records.history.series("loss", -1, None)).values
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
@@ -117,6 +117,7 @@ def test_a_store_that_has_vanished_is_not_made_again(open_records, tmp_path, is_
 
 def test_an_address_moves_with_its_directory_and_is_not_copied(tmp_path):
     address = Address("http://127.0.0.1:1", 1, "run", "daemon")
+    (tmp_path / "run").mkdir()
     RunDirectory(tmp_path / "run").publish(address, leads=True)
     copy = RunDirectory(shutil.copytree(tmp_path / "run", tmp_path / "copy"))
     assert (copy.addresses(), copy.node_elsewhere()) == ([], None)
@@ -125,10 +126,14 @@ def test_an_address_moves_with_its_directory_and_is_not_copied(tmp_path):
     assert address in RunDirectory((tmp_path / "run").rename(tmp_path / "moved")).addresses()
 
 
-def test_a_copy_does_not_change_a_store_that_it_shares(open_records, tmp_path):
-    (tmp_path / "run").mkdir()
-    checkpoint = commit(flush(open_records()), 1)
-    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+@pytest.mark.parametrize("store", ["elsewhere", "run/store"])
+def test_a_copy_does_not_change_a_store_that_it_shares(tmp_path, store):
+    for name in ("run", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "run/store").symlink_to(tmp_path / "elsewhere")
+    records = Records(RunDirectory(tmp_path / "run"), FolderStore(tmp_path / store), None)
+    checkpoint = commit(flush(records), 1)
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=True)
     with pytest.raises(UsageError, match="is a copy of"):
         curate_stored(copy, "rollback", checkpoint)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
