@@ -87,7 +87,8 @@ class RunDirectory:
                     for file in self._address_files:
                         if _read_address(file) == self._published:  # or another has taken over
                             file.unlink(missing_ok=True)
-                    for path in [] if self.link_file.exists() else made:
+                    is_unused = self.path.is_dir() and not self.link_file.exists()  # not moved
+                    for path in made if is_unused else []:
                         path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
 
     def _acquire(self, descriptor: int) -> None:
