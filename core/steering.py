@@ -36,6 +36,10 @@ class Steering:
         """For the update after `step` completed ones."""
         return next((scale for start, scale in reversed(self.scales) if start <= step), 1.0)
 
+    def leaves_out(self, progress: Progress) -> bool:
+        """Whether a rollback has decided to pass over the batch that comes next."""
+        return any(detour.covers(progress) for detour in self.detours)
+
     def scaled(self, step: int, scale: float) -> "Steering":
         """It holds from here on, also over one that a replay has yet to reach."""
         earlier = (entry for entry in self.scales if entry[0] < step)

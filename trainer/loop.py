@@ -54,7 +54,7 @@ def _use_next_batch(job: Job, control: Control) -> None:
     if not progress.epoch_started:
         progress.epoch_started = True
         job.hooks.call("before_epoch", model)
-    if any(detour.covers(progress) for detour in control.steering.detours):
+    if control.steering.leaves_out(progress):
         progress.streak_position = None
         pass_over_batch(job, control, job.data.train.pass_over(progress))
         return
