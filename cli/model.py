@@ -34,7 +34,7 @@ def show_evaluation(
         )
     checkpoint = choose_checkpoint(records.catalog, wanted) if records else None
     from traind.trainer.inspection import evaluate_job, users_errors
-    from traind.trainer.snapshot.restore import SavedCheckpoint
+    from traind.state.restore import SavedCheckpoint
 
     saved = None
     if records and checkpoint:

@@ -15,7 +15,7 @@ def export_checkpoint(run_dir: Path, out: Path, wanted: str, ema: bool) -> None:
     if out.suffix not in _EXPORT_SUFFIXES:
         raise UsageError(f"{out}: the name must end in .safetensors or .pt")
     choose_checkpoint(read_records(run_dir).catalog, wanted)  # fail before the slow import
-    from traind.trainer.export import export_weights
+    from traind.state.export import export_weights
 
     while True:
         records = read_records(run_dir)

@@ -84,7 +84,7 @@ class Forker:
         arguments = [str(link.child_descriptor), str(os.getpid())]
         with process.preemption_blocked():
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "traind.trainer.forkserver", *arguments],
+                [sys.executable, "-P", "-u", "-m", "traind.worker.forkserver", *arguments],
                 env={**os.environ, "PYTHONHASHSEED": hash_seed if hash_seed.isdecimal() else "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output.child_end,

@@ -23,7 +23,7 @@ from tests.harness import ENDLESS, RANDOM, Project, assert_same_run, wait_for
 from traind.core.catalog import Catalog, read_manifest
 from traind.core.manifest import verify
 from traind.core.store import FolderStore
-from traind.trainer.snapshot.buffer import INCOMPLETE
+from traind.state.buffer import INCOMPLETE
 
 PHASES = ("training", "staging", "writing", "commit", "pruning", "recovery")
 JOB = RANDOM | {

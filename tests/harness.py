@@ -20,7 +20,7 @@ import yaml
 
 from traind.api.connection import StoredRun
 from traind.daemon.records import read_records
-from traind.trainer.export import export_weights
+from traind.state.export import export_weights
 
 TRAIND = str(Path(sys.executable).with_name("traind"))
 USER_CODE = Path(__file__).with_name("project")

@@ -78,7 +78,7 @@ def test_lightning_gets_the_weights_that_its_own_trainer_does(example):
 def test_distilgpt2_keeps_its_tied_weights(example):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from traind.trainer.pretrained.sources import fetch
+    from traind.trainer.build.pretrained.sources import fetch
 
     try:
         original = safetensors.torch.load_file(fetch("hf://distilbert/distilgpt2"))

@@ -11,7 +11,7 @@ from tests.harness import RANDOM, assert_same_run, assert_same_weights, needs_fs
 from tests.plain_loop import train_by_hand
 from traind.core.catalog import read_manifest
 from traind.daemon.records import read_records
-from traind.trainer.snapshot.restore import SavedCheckpoint
+from traind.state.restore import SavedCheckpoint
 
 pytestmark = needs_fsdp
 

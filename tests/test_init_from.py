@@ -11,7 +11,7 @@ from tests.unit.test_features import run
 from traind.core.errors import UsageError
 from traind.core.journal import Journal, Line, Rollback
 from traind.core.store import open_store
-from traind.trainer.snapshot.restore import SavedCheckpoint
+from traind.state.restore import SavedCheckpoint
 
 # ruff: noqa: F811
 

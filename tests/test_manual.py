@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import traind
 from tests.harness import ENDLESS, PATIENCE, TRAIND, with_changes
 from traind.core.config.loading import load_config
-from traind.trainer.snapshot import shards  # noqa: F401  (it makes torchsnapshot importable)
+from traind.state import shards  # noqa: F401  (it makes torchsnapshot importable)
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

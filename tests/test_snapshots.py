@@ -10,7 +10,7 @@ import toy
 
 from tests.harness import ENDLESS, assert_same_weights, slow
 from tests.plain_loop import train_by_hand
-from traind.trainer.snapshot.shards import Snapshot  # stock, and importable on any torch
+from traind.state.shards import Snapshot  # stock, and importable on any torch
 
 
 def manifest_of(checkpoint):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from traind.trainer.snapshot.codec import has_state
+from traind.state.codec import has_state
 
 
 class BufferGuard:

@@ -15,9 +15,9 @@ from traind.core.config.schema import DEFAULT_OPTIMIZER, Settings
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.features.lightning import Lightning
 from traind.trainer.features.tokens import token_counter
-from traind.trainer.instantiate import Builder
+from traind.trainer.build.instantiate import Builder
 from traind.trainer.metrics import Number
-from traind.trainer.snapshot.codec import dtype_name
+from traind.state.codec import dtype_name
 
 ONLY_THE_LOSS = "A step only computes the loss: traind calls zero_grad, backward and the optimizer"
 _SHOWN_ITEMS = 8

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from traind.core.messages import Diverged
 from traind.core.progress import Progress
-from traind.trainer.control import Control, Exit
+from traind.worker.session import Control, Exit
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.gradient import BadBatch
 from traind.trainer.job import Job

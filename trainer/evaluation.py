@@ -11,7 +11,7 @@ from torch import nn
 from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.features.metric_objects import uncounted
-from traind.trainer.fsdp.tensors import local
+from traind.state.tensors import local
 from traind.trainer.job import Job
 from traind.trainer.metrics import Tally, means, merge
 from traind.trainer.seeding import seed_at

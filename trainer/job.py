@@ -11,20 +11,20 @@ from traind.core.config.schema import Settings
 from traind.core.manifest import ARITHMETIC, STREAM_READERS, Origin
 from traind.core.progress import Progress
 from traind.trainer.buffer_guard import BufferGuard
-from traind.trainer.data.feeds import Data
+from traind.trainer.build.data import Data
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.features.ema import Ema
 from traind.trainer.features.eval_weights import EVALUATED, EvalWeights
 from traind.trainer.features.hooks import Hooks
 from traind.trainer.features.set_metrics import SetMetric
-from traind.trainer.group import Group
+from traind.worker.group import Group
 from traind.trainer.metrics import EpochMeans
-from traind.trainer.modes import Modes
+from traind.state.modes import Modes
 from traind.trainer.optimization import Optimization
 from traind.trainer.parallel import Passes
-from traind.trainer.platform import describe_platform
-from traind.trainer.snapshot.copier import Copier
-from traind.trainer.snapshot.registry import Registry
+from traind.worker.platform import describe_platform
+from traind.state.copier import Copier
+from traind.state.registry import Registry
 from traind.trainer.task import Task
 
 

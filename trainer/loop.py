@@ -7,7 +7,7 @@ had been here all along.
 from traind.core import retention
 from traind.core.manifest import Reason
 from traind.core.progress import is_multiple
-from traind.trainer.control import Control
+from traind.worker.session import Control
 from traind.trainer.divergence import fail_untrained, pass_over_batch, respond_to_bad_batch
 from traind.trainer.evaluation import evaluate
 from traind.trainer.gradient import BadBatch

@@ -5,8 +5,8 @@ import torch.distributed as dist
 
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch
-from traind.trainer.fsdp.tensors import local
-from traind.trainer.group import Group
+from traind.state.tensors import local
+from traind.worker.group import Group
 from traind.trainer.metrics import Number, Tally
 from traind.trainer.seeding import seed_at
 from traind.trainer.task import Task

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from traind.trainer.features.warmup import Warmup
-from traind.trainer.fsdp.tensors import local
-from traind.trainer.snapshot.optimizers import Names, OptimizerState
+from traind.trainer.warmup import Warmup
+from traind.state.tensors import local
+from traind.state.optimizers import Names, OptimizerState
 
 _CLIP_EPSILON = 1e-6  # as in torch
 # The keys of a parameter group that torch's schedulers write.

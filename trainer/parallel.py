@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch
-from traind.trainer.group import Group
+from traind.worker.group import Group
 from traind.trainer.losses import Losses
 from traind.trainer.metrics import Tally
 from traind.trainer.task import Task

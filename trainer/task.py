@@ -13,7 +13,7 @@ from traind.core.config.loading import Config
 from traind.trainer.conventions import Step, StepMistake, Steps, describe, outline
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.metrics import Number, Weighted
-from traind.trainer.platform import stop_cudnn_benchmarks
+from traind.worker.platform import stop_cudnn_benchmarks
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -6,7 +6,7 @@ import pytest
 from traind.core.config.changes import config_changes
 from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
-from traind.trainer.pretrained.sources import fetch
+from traind.trainer.build.pretrained.sources import fetch
 
 BASE = """\
 model: {_target_: toy.Net}

@@ -7,9 +7,9 @@ import devices
 import pytest
 
 from traind.core.files import memory_file
-from traind.trainer.snapshot import copier
-from traind.trainer.snapshot.buffer import Buffer
-from traind.trainer.snapshot.staging import Stager
+from traind.state import copier
+from traind.state.buffer import Buffer
+from traind.state.staging import Stager
 from traind.trainer.step import train_step
 
 

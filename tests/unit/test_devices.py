@@ -16,9 +16,9 @@ from traind.core.errors import DeviceError
 from traind.core.files import memory_file
 from traind.daemon.policies import Watchdog
 from traind.trainer import platform
-from traind.trainer.group import _refuse_mixed_devices
+from traind.worker.group import _refuse_mixed_devices
 from traind.trainer.optimization import Optimization, Schedule
-from traind.trainer.snapshot.pinning import PinnedBuffer
+from traind.state.pinning import PinnedBuffer
 from traind.trainer.step import train_step
 
 

@@ -21,7 +21,7 @@ from traind.core.config.reader import dotted, read_file
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.core.steering import Steering
-from traind.trainer.features.best import note_records
+from traind.worker.best import note_records
 from traind.trainer.loop import train
 
 ROOT = Path(__file__).parents[2]

@@ -19,7 +19,7 @@ from traind.api.views import MetricHistory
 from traind.core.store import FolderStore
 from traind.daemon.history import levels
 from traind.daemon.history.history import MOST_THINNED_POINTS, History
-from traind.trainer.metric_names import MetricNames
+from traind.worker.metric_names import MetricNames
 
 NOT_FINITE = (math.nan, math.inf, -math.inf)
 

@@ -16,7 +16,7 @@ from traind.core.buckets.store import part_size
 from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
 from traind.core.store import open_store
-from traind.trainer.pretrained.sources import fetch
+from traind.trainer.build.pretrained.sources import fetch
 
 pytestmark = pytest.mark.usefixtures("dummy_keys")
 

@@ -149,7 +149,7 @@ def by_distributed_checkpoint(folder, model, optimizer, **more):
 
 
 def by_torchsnapshot(folder, model, optimizer, **more):
-    import traind.trainer.snapshot.shards  # noqa: F401
+    import traind.state.shards  # noqa: F401
 
     # isort: split
     from torchsnapshot import Snapshot, StateDict

@@ -17,7 +17,7 @@ from tests.harness import assert_same_weights
 from tests.plain_loop import train_by_hand
 from tests.unit.test_features import run
 from traind.core.errors import UsageError
-from traind.trainer.pretrained.sources import fetch
+from traind.trainer.build.pretrained.sources import fetch
 
 
 @pytest.fixture(scope="module")

@@ -18,15 +18,15 @@ from traind.core.manifest import Manifest, Origin, Piece, StoredTensor, merge_sh
 from traind.core.messages import Write
 from traind.core.progress import Progress
 from traind.core.store import FolderStore
-from traind.trainer.group import Group
+from traind.worker.group import Group
 from traind.trainer.optimization import Optimization, Schedule
-from traind.trainer.snapshot import codec
-from traind.trainer.snapshot.buffer import Buffer, Index, lay_out
-from traind.trainer.snapshot.destinations import Destinations
-from traind.trainer.snapshot.registry import Registry, balance
-from traind.trainer.snapshot.restore import SavedCheckpoint, SavedSnapshot
-from traind.trainer.snapshot.unchanged import Changes
-from traind.trainer.snapshot.writer import write_snapshot
+from traind.state import codec
+from traind.state.buffer import Buffer, Index, lay_out
+from traind.state.destinations import Destinations
+from traind.state.registry import Registry, balance
+from traind.state.restore import SavedCheckpoint, SavedSnapshot
+from traind.state.unchanged import Changes
+from traind.state.writing import write_snapshot
 
 ORIGIN = Origin(config={}, facts={}, platform={})
 

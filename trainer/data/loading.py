@@ -14,7 +14,7 @@ from traind.core import process
 from traind.core.config.schema import DataConfig
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
-from traind.trainer.group import Group
+from traind.worker.group import Group
 
 
 @dataclass(frozen=True)

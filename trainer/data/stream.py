@@ -20,7 +20,7 @@ from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.trainer.data.loading import Batch, Loading, MicroBatch, start_workers
 from traind.trainer.seeding import seed_at
-from traind.trainer.snapshot.codec import has_state
+from traind.state.codec import has_state
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from traind.core.config.features import MomentumConfig
 from traind.core.config.loading import Config
 from traind.trainer.features.hooks import Context
-from traind.trainer.optimizer_building import matching
+from traind.trainer.build.optimizers import matching
 
 
 def prepare_batchnorm(

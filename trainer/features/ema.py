@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from traind.core.config.features import EmaConfig
-from traind.trainer.fsdp.tensors import local
-from traind.trainer.snapshot.forms import own_tensors, put_tensor
+from traind.state.tensors import local
+from traind.state.forms import own_tensors, put_tensor
 
 
 class Ema:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from traind.trainer.fsdp.tensors import identity
+from traind.state.tensors import identity
 from traind.trainer.optimization import Optimization
 
 EVALUATED = "evaluated"

@@ -12,9 +12,9 @@ from torch import nn
 from traind.core.config.loading import Config
 from traind.core.errors import suggestion
 from traind.core.progress import Progress
-from traind.trainer.instantiate import Builder
+from traind.trainer.build.instantiate import Builder
 from traind.trainer.seeding import seed_at
-from traind.trainer.snapshot.codec import has_state
+from traind.state.codec import has_state
 
 Event = Literal[
     "before_run", "after_run", "before_epoch", "after_epoch", "before_step", "after_step"

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from traind.trainer.group import Group
+from traind.worker.group import Group
 
 
 def metrics_in(module: Any) -> list[Any]:

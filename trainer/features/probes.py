@@ -12,7 +12,7 @@ from traind.core.config.features import ProbesConfig
 from traind.core.errors import UsageError
 from traind.core.extras import optional_import
 from traind.core.probes import Histogram, Media, Probe, ProbeSet
-from traind.trainer.group import Group
+from traind.worker.group import Group
 
 _BINS = 50
 _FRAME_MILLISECONDS = 125

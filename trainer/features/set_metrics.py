@@ -10,8 +10,8 @@ from traind.core.config.loading import Config
 from traind.core.errors import suggestion
 from traind.trainer.data.loading import to_device
 from traind.trainer.features.metric_objects import compute_over_ranks, flatten
-from traind.trainer.group import Group
-from traind.trainer.instantiate import Builder
+from traind.worker.group import Group
+from traind.trainer.build.instantiate import Builder
 
 
 class SetMetric:

@@ -17,7 +17,7 @@ from traind.trainer.data.loading import MicroBatch, to_device
 from traind.trainer.fsdp.recasts import Recasts
 from traind.trainer.fsdp.units import shard
 from traind.trainer.fsdp.usage import Usage
-from traind.trainer.group import Group
+from traind.worker.group import Group
 from traind.trainer.losses import Losses
 from traind.trainer.parallel import Passes, Scale
 from traind.trainer.task import Task

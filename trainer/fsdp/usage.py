@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from traind.trainer.group import Group
+from traind.worker.group import Group
 
 
 class Usage:

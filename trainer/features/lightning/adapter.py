@@ -25,7 +25,7 @@ from traind.trainer.features.lightning.support import (
     refusal,
     refuse_unsupported,
 )
-from traind.trainer.group import Group
+from traind.worker.group import Group
 from traind.trainer.seeding import seed_plainly
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 
 from traind.trainer.features.lightning.support import lightning_base
 from traind.trainer.features.metric_objects import is_metric
-from traind.trainer.snapshot import codec
+from traind.state import codec
 
 _TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"}
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)

@@ -11,7 +11,7 @@ from torch import nn
 from traind.core.config.loading import Config
 from traind.trainer.features.lightning.support import refusal
 from traind.trainer.features.metric_objects import compute_over_ranks
-from traind.trainer.group import Group
+from traind.worker.group import Group
 from traind.trainer.metrics import Weighted
 
 POSITIONAL_OPTIONS = (

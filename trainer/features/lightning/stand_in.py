@@ -5,7 +5,7 @@ from typing import Any
 
 from traind.core.config.loading import Config
 from traind.core.progress import Progress
-from traind.trainer.group import Group
+from traind.worker.group import Group
 
 
 class StandIn:

@@ -1,0 +1,139 @@
+"""The layout of one rank's share of a snapshot, in memory that the daemon owns.
+
+A header points to a JSON index, which follows the tensors and describes them.
+"""
+
+import json
+import mmap
+import os
+import struct
+import threading
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from traind.core.errors import TraindError
+from traind.core.manifest import LARGE_BYTES
+from traind.state.tensors import local, own_rows
+from traind.state.codec import dtype_name, dtype_named
+from traind.state.copier import Copy
+from traind.state.memory import map_shared, populate
+from traind.state.pinning import PinnedBuffer
+
+_HEADER = struct.Struct("<QQ")
+INCOMPLETE = _HEADER.pack(_HEADER.size, 0)
+_SMALL_ALIGNMENT = 64
+_MOST_VIEWS = 100_000
+
+
+@dataclass(frozen=True)
+class Placed:
+    dtype: str
+    shape: list[int]
+    start: int
+    bytes: int
+    whole: list[int] | None = None
+    """If these are some rows of a sharded tensor: its shape."""
+    first_row: int = 0
+
+    @property
+    def offset(self) -> list[int]:
+        return [0 if axis else self.first_row for axis in range(len(self.shape))]
+
+
+@dataclass(frozen=True)
+class Index:
+    rank: int
+    state: dict[str, Any]
+    tensors: dict[str, Placed]
+    shared: list[str]
+    """Those that this rank has staged for all."""
+    must_be_finite: list[str]
+    progress: dict[str, Any]
+
+
+def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
+    """Each tensor's place, and the end of the last."""
+    placed, end = {}, _HEADER.size
+    for name, tensor in tensors.items():
+        own = local(tensor)
+        alignment = mmap.PAGESIZE if own.nbytes >= LARGE_BYTES else _SMALL_ALIGNMENT
+        start = -(-end // alignment) * alignment
+        placed[name] = Placed(dtype_name(own.dtype), list(own.shape), start, own.nbytes)
+        if isinstance(tensor, DTensor):
+            rows = own_rows(tensor.device_mesh, len(tensor))
+            placed[name] = replace(placed[name], whole=list(tensor.shape), first_row=rows.start)
+        end = start + own.nbytes
+    return placed, end
+
+
+class Buffer:
+    def __init__(self, descriptor: int, gpu: torch.device | None = None) -> None:
+        """`gpu` is where the tensors that will be copied here are."""
+        self._descriptor, self._gpu = descriptor, gpu
+        self._pinned = PinnedBuffer(descriptor, gpu) if gpu else None
+        self._memory = memoryview(b"")
+        self._views: dict[int, tuple[Placed, torch.Tensor]] = {}
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def map(self, size: int) -> None:
+        """Make at least `size` bytes ready for use. The contents do not change.
+
+        The kernel finds the pages in the background. If it refuses, a first copy is only slower.
+        """
+        if size > len(self._bytes):
+            self._grow(size)
+            if self._pinned:
+                self._pinned.grow(size)
+            else:
+                threading.Thread(target=populate, args=(self._bytes,), daemon=True).start()
+
+    def copies(self, place: Placed, source: torch.Tensor) -> list[Copy]:
+        """Those that put `source` in its place."""
+        if self._pinned and source.device == self._gpu:
+            return self._pinned.copies(place.start, source)
+        return [(self.tensor(place), source)]
+
+    def _grow(self, size: int) -> None:
+        if os.fstat(self._descriptor).st_size < size:
+            os.ftruncate(self._descriptor, size)
+        mapping = map_shared(self._descriptor, 0, size)
+        self._bytes = torch.frombuffer(mapping, dtype=torch.uint8)
+        self._memory = memoryview(mapping)
+        self._views.clear()
+
+    def raw(self, place: Placed) -> torch.Tensor:
+        return self._bytes[place.start : place.start + place.bytes]
+
+    def memory(self, place: Placed) -> memoryview:
+        return self._memory[place.start : place.start + place.bytes]
+
+    def tensor(self, place: Placed) -> torch.Tensor:
+        """A view of the buffer, and no copy."""
+        if (view := self._views.get(place.start)) is None or view[0] != place:
+            tensor = self.raw(place).view(dtype_named(place.dtype)).view(place.shape)
+            if len(self._views) > _MOST_VIEWS:  # the state keeps changing its shape
+                self._views.clear()
+            view = self._views[place.start] = place, tensor
+        return view[1]
+
+    def mark_incomplete(self) -> None:
+        """Until the next `write_index`, nobody can take what is here for a snapshot."""
+        os.pwrite(self._descriptor, INCOMPLETE, 0)
+
+    def write_index(self, index: Index, start: int) -> None:
+        text = json.dumps(index, default=vars).encode()
+        os.pwrite(self._descriptor, text, start)
+        os.pwrite(self._descriptor, _HEADER.pack(start, len(text)), 0)
+
+    def read_index(self) -> Index:
+        start, length = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, 0))
+        if length == 0:
+            raise TraindError("the snapshot in memory is incomplete")
+        members = json.loads(os.pread(self._descriptor, length, start))
+        tensors = {name: Placed(**place) for name, place in members.pop("tensors").items()}
+        if start > len(self._bytes):
+            self._grow(start)
+        return Index(tensors=tensors, **members)

@@ -1,0 +1,54 @@
+"""Writes a checkpoint's weights as one file that the bare model loads."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from traind.core.catalog import read_manifest
+from traind.core.errors import TraindError, UsageError
+from traind.core.store import Store
+from traind.trainer.features.eval_weights import EVALUATED
+from traind.state.restore import SavedCheckpoint
+
+
+def export_weights(store: Store, checkpoint: str, out: Path, ema: bool = False) -> None:
+    saved = SavedCheckpoint(store, read_manifest(store, checkpoint))
+    component = "ema" if ema else EVALUATED if EVALUATED in saved.components else "model"
+    if component not in saved.components:
+        raise UsageError(
+            f"--ema: checkpoint {checkpoint} has no averaged weights; its run set no `ema`"
+        )
+    state = saved.load_components([component])[component]
+    partial = out.with_name(f".{out.name}.{os.getpid()}")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            if out.suffix == ".safetensors":
+                file.write(safetensors.torch.save(_untied(state, out), metadata={"format": "pt"}))
+            else:
+                torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(out)
+    except (OSError, RuntimeError) as error:
+        raise TraindError(f"cannot write {out}: {error}") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _untied(state: dict[str, Any], out: Path) -> dict[str, torch.Tensor]:
+    """safetensors has no way to say that two names share a tensor, and a strict load needs both."""
+    tensors, seen = {}, set()
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor) or value.is_sparse:
+            raise UsageError(
+                f"the model's state has {name}, which is not a dense tensor, and safetensors holds "
+                f"nothing else. Export to {out.with_suffix('.pt')} instead."
+            )
+        tensors[name] = value.clone() if id(value) in seen else value
+        seen.add(id(value))
+    return tensors

@@ -1,0 +1,194 @@
+"""The objects whose state a snapshot holds, and which rank saves which tensor."""
+
+import copy
+import heapq
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from traind.state.tensors import identity
+from traind.state import codec
+from traind.state.destinations import Destinations
+from traind.state.forms import Form
+from traind.state.memory import Reserve
+from traind.state.optimizers import OptimizerState
+
+Kind = Literal["replicated", "buffer", "shard", "private"]
+FORMS = "forms"
+"""The component that says how each module differs from how it was built."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One rank's view of the state. The tensors are the live ones."""
+
+    state: dict[str, Any]
+    tensors: dict[str, torch.Tensor]
+    """The tensors that this rank has to save."""
+    shared: list[str]
+    """Those among them that the other ranks have too, and do not save."""
+    weights: dict[str, str]
+    """Those that are weights of the first root, with their names in it."""
+
+
+class Registry:
+    def __init__(self, *roots: nn.Module) -> None:
+        self._root = nn.ModuleList(roots)
+        self._components: dict[str, Any] = {}
+        self._replicated: set[str] = set()
+        self._forms: dict[str, Form] = {}
+
+    def add(self, name: str, component: Any, *, replicated: bool = False) -> None:
+        """Register `component`, if it has state.
+
+        Parameters, and all tensors of a `replicated` component, are alike on every rank and are
+        saved once. Buffers are saved by rank 0. Shards, and whatever else there is, each rank saves
+        for itself.
+        """
+        if codec.has_state(component):
+            self._components[name] = component
+            if replicated:
+                self._replicated.add(name)
+
+    def note_as_built(self, may_be_rebuilt: bool = False) -> None:
+        """From now on, a change in a module's form or an optimizer's groups is training's doing."""
+        for name, component in self._components.items():
+            if isinstance(component, nn.Module):
+                self._forms[name] = Form(name, component, may_be_rebuilt)
+            elif isinstance(component, OptimizerState):
+                component.note_as_built()
+
+    def take_forms(
+        self, state: dict[str, Any], device: torch.device, unloaded: Collection[str] = ()
+    ) -> None:
+        """Take that component out of `state`, and give the modules the forms that it names."""
+        saved = state.pop(FORMS, None)
+        for name, form in self._forms.items():
+            if name in state and name not in unloaded:
+                changes = form.guess_changes(state[name]) if saved is None else saved.get(name, {})
+                form.repeat(changes, device)
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._components)
+
+    def order(self, name: str) -> int:
+        """Components load in the order in which they were added."""
+        return [*self._components, name].index(name)
+
+    def module_versions(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {path: version for path, version in _versions(component).items() if version != 1}
+            for name, component in self._components.items()
+            if isinstance(component, nn.Module)
+        }
+
+    def load(self, name: str, state: Any, versions: Mapping[str, int] | None) -> None:
+        """By the `versions` that saved it, modules convert state that has an older layout."""
+        component = self._components[name]
+        if isinstance(component, nn.Module):
+            metadata = copy.deepcopy(_metadata(component))
+            if versions is not None:
+                for path in _versions(component):
+                    metadata[path]["version"] = versions.get(path, 1)
+            state = OrderedDict(state)
+            vars(state)["_metadata"] = metadata
+        component.load_state_dict(state)
+
+    def destinations(self, reserve: Reserve, device: torch.device) -> Destinations:
+        weights: dict[str, torch.Tensor] = {}
+        owners: dict[str, torch.Tensor] = {}
+        for name, component in self._components.items():
+            if isinstance(component, nn.Module):
+                named = dict(component.named_parameters(remove_duplicate=False))
+                state = component.state_dict()  # a hook on it may put something else in their place
+                weights |= {
+                    f"{name}/{key}": weight
+                    for key, weight in named.items()
+                    if isinstance(weight, DTensor)
+                    or (
+                        name in ("model", "ema")
+                        and isinstance(saved := state.get(key), torch.Tensor)
+                        and identity(saved) == identity(weight)
+                    )
+                }
+            elif isinstance(component, OptimizerState):
+                owners |= {f"{name}/state.{key}": w for key, w in component.all_weights().items()}
+        shards = {}
+        if any(isinstance(weight, DTensor) for weight in weights.values()):
+            shards = {n: t for n, t in self.capture(0, 1).tensors.items() if isinstance(t, DTensor)}
+        mesh = next((shard.device_mesh for shard in shards.values()), None)
+        return Destinations(weights, owners, reserve, device, mesh, frozenset(shards))
+
+    def capture(self, rank: int, ranks: int) -> Capture:
+        kinds: dict[object, Kind] = {identity(buffer): "buffer" for buffer in self._root.buffers()}
+        weights = {identity(weight): name for name, weight in self._root.named_parameters()}
+        kinds.update(dict.fromkeys(weights, "replicated"))
+        names: dict[object, str] = {}
+        found: dict[str, tuple[torch.Tensor, Kind]] = {}
+
+        def store(path: codec.TreePath, tensor: torch.Tensor) -> str:
+            key, is_sharded = identity(tensor), isinstance(tensor, DTensor)
+            if tensor.numel() and key in names:  # tied
+                return names[key]
+            kind = "shard" if is_sharded else kinds.get(key) if tensor.numel() else None
+            kind = kind or ("replicated" if path[0] in self._replicated else "private")
+            name = f"{path[0]}/{'.'.join(path[1:])}"
+            name += f"@{rank}" if kind == "private" and rank else ""
+            while name in found:
+                name += "_"
+            names[key], found[name] = (
+                name,
+                (tensor.detach() if tensor.requires_grad else tensor, kind),
+            )
+            return name
+
+        state = {
+            name: codec.encode(component.state_dict(), (name,), store)
+            for name, component in self._components.items()
+        }
+        state[FORMS] = {name: c for name, form in self._forms.items() if (c := form.changes())}
+        shared = {n: t.nbytes for n, (t, kind) in found.items() if kind == "replicated"}
+        owners = balance(shared, ranks)
+        own = {
+            name: tensor
+            for name, (tensor, kind) in found.items()
+            if kind in ("shard", "private") or owners.get(name, 0) == rank
+        }
+        return Capture(
+            state,
+            own,
+            [name for name in own if found[name][1] in ("replicated", "buffer")],
+            {
+                name: weights[key].removeprefix("0.")
+                for key, name in names.items()
+                if name in own and weights.get(key, "").startswith("0.")
+            },
+        )
+
+
+def _metadata(module: nn.Module) -> dict[str, dict[str, Any]]:
+    return getattr(module.state_dict(), "_metadata", {})
+
+
+def _versions(module: nn.Module) -> dict[str, int]:
+    """By the paths in its state, which in a wrapper need not be those of its modules."""
+    found = {path: own.get("version") for path, own in _metadata(module).items()}
+    return {path: version for path, version in found.items() if isinstance(version, int)}
+
+
+def balance(sizes: dict[str, int], ranks: int) -> dict[str, int]:
+    """An owner for each tensor: the largest first, each to the rank with the fewest bytes."""
+    if ranks == 1:
+        return dict.fromkeys(sizes, 0)
+    loads = [(0, rank) for rank in range(ranks)]
+    owners = {}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        load, owners[name] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], owners[name]))
+    return owners

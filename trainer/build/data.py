@@ -1,0 +1,95 @@
+"""Builds the datasets of a config, and picks a feed for each."""
+
+import functools
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from traind.core.config.loading import Config
+from traind.trainer.data.indexed import IndexedFeed
+from traind.trainer.data.loading import Feed, Loading
+from traind.trainer.data.stream import StreamFeed
+from traind.worker.group import Group
+from traind.trainer.build.instantiate import Builder
+from traind.worker.tracebacks import is_device_fault, summary
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Feed
+    held_out: dict[str, Feed]
+    """`val` and `test`, where the config has them."""
+
+
+def build_data(config: Config, group: Group, device: torch.device) -> Data:
+    settings, builder = config.settings, Builder(config)
+    data, ranks = settings.data, max(group.size, settings.cluster.ranks_per_node)
+    collate = builder.function(("data", "collate"), data.collate)
+    collate = collate or functools.partial(_stack, config)
+    loading = Loading(data, settings.seed, data.micro_batch_on(ranks), collate, group, device)
+    specs = {"train": data.train, "val": data.val, "test": data.test}
+    feeds = {
+        split: _build_feed(config, builder, replace(loading, split=split), spec)
+        for split, spec in specs.items()
+        if spec
+    }
+    return Data(feeds.pop("train"), feeds)
+
+
+def _stack(config: Config, samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError, KeyError) as error:
+        if is_device_fault(error):
+            raise
+        # Returned and not raised: a loader worker would bury it in its own traceback.
+        cause = (
+            f"the samples cannot be stacked into a batch ({summary(error)}). Give them one shape,"
+        )
+        return config.source.error(
+            ("data", "collate"), f"{cause} or name a function here that pads them"
+        )
+
+
+def _build_feed(config: Config, builder: Builder, loading: Loading, spec: dict[str, Any]) -> Feed:
+    data, split, error = loading.config, loading.split, config.source.error
+    path = ("data", split)
+    dataset = builder.build(path, spec)
+    if isinstance(dataset, DataLoader):
+        cause = (
+            "this is a DataLoader. Name its dataset: traind makes the batches, by data.batch_size,"
+        )
+        raise error(path, f"{cause} data.shuffle and data.collate")
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    sampler_key = "batch_sampler" if data.batch_sampler else "sampler"
+    sampler_spec = (data.batch_sampler or data.sampler) if split == "train" else None
+
+    if isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not indexable):
+        if inspect.isgenerator(dataset):
+            raise error(path, "a generator can be read only once; wrap it in an IterableDataset")
+        if sampler_spec:
+            raise error(("data", sampler_key), "an iterable dataset has no indices to sample")
+        per_round = loading.micro_batch_size * loading.group.size
+        if split == "train" and data.batch_size % per_round:
+            cause = (
+                f"with an iterable dataset it must be a multiple of {per_round}, the ranks times"
+            )
+            raise error(("data", "batch_size"), f"{cause} the micro-batch size")
+        return StreamFeed(dataset, loading)
+    if not indexable:
+        lacks = "__len__" if hasattr(dataset, "__getitem__") else "__getitem__ or __iter__"
+        cause = f"has no {lacks}"
+        raise error(path, f"{type(dataset).__name__} is not a dataset: it {cause}")
+    if len(dataset) == 0:
+        raise error(path, "the dataset is empty")
+
+    given = {"data_source": dataset, "dataset": dataset}
+    sampler = sampler_spec and builder.build(("data", sampler_key), sampler_spec, given=given)
+    feed = IndexedFeed(dataset, loading, sampler if sampler_spec else None)
+    if split == "train" and feed.steps_per_epoch == 0:
+        cause = f"it leaves no batch: there are {len(dataset)} samples, fewer than data.batch_size"
+        raise error(("data", "drop_last"), cause)
+    return feed

@@ -1,0 +1,164 @@
+"""Starts a job: from nothing, from `init_from`, or from saved state."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from traind.core.config.changes import Change, config_changes, fact_changes, refusal
+from traind.core.config.loading import Config
+from traind.core.errors import START_ANEW, UsageError
+from traind.core.manifest import Origin
+from traind.core.progress import Progress
+from traind.trainer.build.accepted_changes import adapt_state
+from traind.trainer.buffer_guard import all_finite
+from traind.trainer.build.job import build_job
+from traind.trainer.build.corrections import correction_notes
+from traind.trainer.build.data import build_data
+from traind.trainer.data.stream import StreamFeed
+from traind.state.tensors import local
+from traind.worker.group import Group
+from traind.trainer.job import Job
+from traind.worker.platform import unused_gpu_notes
+from traind.trainer.build.pretrained.init import Init
+from traind.state.memory import Reserve
+from traind.state.restore import Saved
+from traind.worker.tracebacks import is_device_fault
+
+_BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
+
+
+def start_job(
+    config: Config,
+    group: Group,
+    device: torch.device,
+    saved: Saved | None,
+    accept_changes: bool,
+    accepted: Origin | None = None,
+) -> tuple[Job, tuple[str, ...]]:
+    """The job, ready for its next step, and what the user should be warned of.
+
+    Unless it is to `accept_changes`, the job must be the one that was saved, or the `accepted` one.
+    """
+    notes: list[str] = []
+    if saved:
+        job = _resume(config, group, device, saved, accept_changes, accepted, notes)
+    elif config.settings.init_from:
+        init = Init(config, group, notes)
+        if saved := init.same_run():
+            job = _resume(config, group, device, saved, True, None, notes)
+        else:
+            data = build_data(config, group, device)
+            job = build_job(config, group, device, data, init.progress(data), init.load_weights)
+            init.continue_run(job)
+        job.progress.floor_step = job.progress.step + 1  # the file may be gone by a rollback
+    else:
+        job = build_job(config, group, device, build_data(config, group, device), Progress())
+    if not saved:
+        weights = job.task.named_parameters()
+        found = group.exchange([name for name, w in weights if not all_finite(local(w))])
+        job.progress.infinite_weights = sorted({name for names in found for name in names})
+        job.begin()
+        if config.settings.init_from:
+            init.restore_the_rest(job)
+    job.hooks.take_logged()
+    job.note({})
+    job.registry.capture(group.rank, group.size)  # what cannot be saved even now fails at once
+    notes += unused_gpu_notes(config.settings, device)
+    return job, (*notes, *_stream_notes(job), *_loose_layers(job.task.model))
+
+
+def _resume(
+    config: Config,
+    group: Group,
+    device: torch.device,
+    saved: Saved,
+    accept_changes: bool,
+    accepted: Origin | None,
+    notes: list[str],
+) -> Job:
+    is_sharded = config.settings.cluster.shards_weights(group.size)
+    reserve = Reserve(saved.optimizer_sizes(group, is_sharded) if device.type == "cpu" else [])
+    data, progress = build_data(config, group, device), copy.deepcopy(saved.progress)
+    changes = config_changes(saved.origin.config, config.recorded())
+    resized = saved.origin.facts["len(data.train)"] != data.train.samples
+    if resized or any(change.is_under(*_BATCHING_KEYS) for change in changes):
+        at_epoch_end = progress.step + data.train.steps_left(progress)
+        progress.step_offset = at_epoch_end - (progress.epoch + 1) * (
+            data.train.steps_per_epoch or 0
+        )
+    job = build_job(config, group, device, data, progress)
+    changes += fact_changes(saved.origin.facts, job.origin.facts)
+    if changes and not accept_changes and (new := _changes_since(accepted or saved.origin, job)):
+        raise refusal(config.source.file, progress.step, new)
+
+    job.begin()
+    notes += [f"accepted a change: {change}" for change in changes]
+    same_ranks = saved.origin.platform["ranks"] == group.size
+    state = saved.load(group.rank if same_ranks else 0, job.registry.destinations(reserve, device))
+    load_state(job, state, saved.origin, anew=adapt_state(job, state, changes, notes))
+    if changes or progress.finished:
+        progress.floor_step = progress.step
+    progress.finished = False
+    notes += [
+        f"{change}, so this run may differ in rounding from one that was never interrupted"
+        for change in fact_changes(saved.origin.platform, job.origin.platform)
+    ]
+    notes += correction_notes(job, saved.origin)
+    return job
+
+
+def _changes_since(origin: Origin, job: Job) -> list[Change]:
+    own = job.origin
+    return config_changes(origin.config, own.config) + fact_changes(origin.facts, own.facts)
+
+
+def load_state(job: Job, state: dict[str, Any], origin: Origin, anew: set[str]) -> None:
+    job.registry.take_forms(state, job.device, anew)
+    for name in sorted((job.registry.names | state.keys()) - anew, key=job.registry.order):
+        try:
+            if name not in state or name not in job.registry.names:
+                raise UsageError("only one of the two has state of this kind")
+            job.registry.load(name, state[name], origin.module_versions.get(name))
+        except (UsageError, RuntimeError, ValueError, KeyError) as error:
+            if is_device_fault(error):
+                raise
+            cause = (
+                f"it does not fit the checkpoint at step {job.progress.step}: {error}\n"
+                f"Undo the change to its code or config, or {START_ANEW}."
+            )
+            raise job.config.source.error((name.split(".")[0],), cause) from None
+
+
+def _loose_layers(model: nn.Module) -> list[str]:
+    """Torch does not find those in a plain list or dict."""
+    known, notes = set(map(id, model.parameters())), []
+    for prefix, module in model.named_modules(prefix="model"):
+        for name, value in vars(module).items():
+            items = value.values() if type(value) is dict else value if type(value) is list else ()
+            layers = (item for item in items if isinstance(item, nn.Module))
+            if any(w.requires_grad and id(w) not in known for m in layers for w in m.parameters()):
+                notes.append(
+                    f"the layers in {prefix}.{name} are neither trained nor saved, since it is a "
+                    f"plain {type(value).__name__}. Use nn.ModuleList or nn.ModuleDict"
+                )
+    return notes
+
+
+def _stream_notes(job: Job) -> list[str]:
+    feed, data, notes = job.data.train, job.settings.data, []
+    if isinstance(feed, StreamFeed) and feed.replays:
+        cost = f"now {job.progress.position} samples" if job.progress.position else "up to an epoch"
+        notes.append(
+            "data.train has no state_dict and load_state_dict. Unless its iterator has, every "
+            f"resume reads the epoch again up to its position: {cost}"
+        )
+    readers = job.group.size * max(1, data.num_workers)
+    feeds = (feed, *job.data.held_out.values())
+    if readers > 1 and not data.split_stream and any(isinstance(f, StreamFeed) for f in feeds):
+        notes.append(
+            f"{readers} processes read the iterable dataset, and each must yield samples of its "
+            "own. If the dataset does not see to that, set data.split_stream to true"
+        )
+    return notes

@@ -1,0 +1,48 @@
+"""Tells the daemon what kind of error ended a rank, which decides whether to start it again."""
+
+import re
+import traceback
+
+import torch.distributed as dist
+
+from traind.core.config.loading import Config
+from traind.core.errors import DamageError, DeviceError, StoreError, TraindError, UsageError
+from traind.core.messages import Failed
+from traind.worker.tracebacks import summary, user_traceback
+
+_NOT_DETERMINISTIC = re.compile(r"(.+) does not have a deterministic implementation")
+_GPU_IN_A_WORKER = re.compile(
+    r"DataLoader worker.*(Cannot re-initialize CUDA|CUDA error: initialization error)", re.DOTALL
+)
+
+
+def describe_failure(error: BaseException, config: Config) -> Failed:
+    if isinstance(error, UsageError):
+        return Failed("usage", str(error))
+    if isinstance(error, DamageError):
+        return Failed("damage", str(error))
+    if isinstance(error, StoreError):
+        return Failed("storage", str(error))
+    if isinstance(error, DeviceError):
+        return Failed("device", str(error))
+    if isinstance(error, TraindError):
+        return Failed("crash", str(error))
+    if mistake := _mistake_behind(str(error), config):
+        return Failed("usage", mistake)
+    lost_peer = isinstance(error, dist.DistError) or "/gloo/" in str(error)
+    trace = user_traceback(error) or "".join(traceback.format_exception(error))
+    return Failed("peer" if lost_peer else "crash", summary(error), trace)
+
+
+def _mistake_behind(message: str, config: Config) -> str | None:
+    """Some of torch's errors come from the config, and would come again after every restart."""
+    if (found := _NOT_DETERMINISTIC.search(message)) and config.settings.train.deterministic:
+        cause = (
+            f"torch has no deterministic kernel for {found[1]}. Do without that operation, or set "
+            "train.deterministic=warn: it then runs, and a resume may round differently"
+        )
+        return config.source.describe(("train", "deterministic"), cause)
+    if _GPU_IN_A_WORKER.search(message):
+        cause = "loader workers cannot use the GPU. Set this to 0, or keep the dataset on the CPU"
+        return config.source.describe(("data", "num_workers"), cause)
+    return None
