@@ -33,8 +33,8 @@ def show_evaluation(
             f"{config.run_dir} holds no run to evaluate; train first, or set init_from"
         )
     checkpoint = choose_checkpoint(records.catalog, wanted) if records else None
-    from traind.trainer.inspection import evaluate_job, users_errors
     from traind.state.restore import SavedCheckpoint
+    from traind.trainer.inspection import evaluate_job, users_errors
 
     saved = None
     if records and checkpoint:

@@ -1,8 +1,9 @@
-"""Which checkpoints to keep."""
+"""Which checkpoints to take by count, and which to keep."""
 
 from collections.abc import Sequence
 
 from traind.core.config.schema import CheckpointConfig
+from traind.core.manifest import Reason
 from traind.core.progress import Progress, is_multiple
 
 # The checkpoint kept for rollbacks moves forward once in this many steps.
@@ -20,6 +21,21 @@ def is_milestone_step(progress: Progress, policy: CheckpointConfig) -> bool:
 
 def is_milestone_epoch(progress: Progress, policy: CheckpointConfig) -> bool:
     return progress.position == 0 and is_multiple(progress.epoch, policy.keep_every_epochs)
+
+
+def checkpoint_due(
+    progress: Progress, step: int, epoch: int, policy: CheckpointConfig
+) -> Reason | None:
+    """Why a run needs one by count, now that it has come from `step` and `epoch` to `progress`."""
+    has_stepped, has_ended_epoch = progress.step > step, progress.epoch > epoch
+    is_floor = progress.step == progress.floor_step
+    if has_stepped and (is_floor or is_milestone_step(progress, policy)):
+        return "milestone"
+    if has_ended_epoch and is_milestone_epoch(progress, policy):
+        return "milestone"
+    if has_ended_epoch and is_multiple(progress.epoch, policy.every_epochs):
+        return "epochs"
+    return "steps" if has_stepped and is_multiple(progress.step, policy.every_steps) else None
 
 
 def furthest_first(checkpoints: Sequence[Progress]) -> list[int]:

@@ -81,7 +81,7 @@ class Forker:
         self._bury()
         link = ReplyLink("the fork server")
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
-        arguments = [str(link.child_descriptor), str(os.getpid())]
+        arguments = [str(link.child_descriptor), str(os.getpid()), "traind.trainer.main"]
         with process.preemption_blocked():
             self._server = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "traind.worker.forkserver", *arguments],

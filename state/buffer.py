@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor
 
 from traind.core.errors import TraindError
 from traind.core.manifest import LARGE_BYTES
-from traind.state.tensors import local, own_rows
 from traind.state.codec import dtype_name, dtype_named
 from traind.state.copier import Copy
 from traind.state.memory import map_shared, populate
 from traind.state.pinning import PinnedBuffer
+from traind.state.tensors import local, own_rows
 
 _HEADER = struct.Struct("<QQ")
 INCOMPLETE = _HEADER.pack(_HEADER.size, 0)
@@ -30,6 +30,8 @@ _MOST_VIEWS = 100_000
 
 @dataclass(frozen=True)
 class Placed:
+    """Where a tensor lies in a buffer."""
+
     dtype: str
     shape: list[int]
     start: int
@@ -45,6 +47,8 @@ class Placed:
 
 @dataclass(frozen=True)
 class Index:
+    """All that a buffer holds beside the tensors' bytes."""
+
     rank: int
     state: dict[str, Any]
     tensors: dict[str, Placed]
@@ -70,6 +74,8 @@ def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Placed], int]:
 
 
 class Buffer:
+    """A view of one memory file. A rank fills it; the writer, or a later rank, reads it."""
+
     def __init__(self, descriptor: int, gpu: torch.device | None = None) -> None:
         """`gpu` is where the tensors that will be copied here are."""
         self._descriptor, self._gpu = descriptor, gpu

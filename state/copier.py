@@ -18,6 +18,8 @@ _THREAD_FROM_BYTES = 1 << 20
 
 
 class Copier:
+    """Copies for one rank, with one helper thread or CUDA stream, and one snapshot at a time."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._copied_on_device: Any = None
@@ -27,7 +29,7 @@ class Copier:
         self._waited = 0.0
 
     def copy(self, now: Sequence[Copy], later: Sequence[Copy], then: Callable[[], None]) -> None:
-        """On return the sources of `now` may change, and after `fence` those of `later`.
+        """On return the sources of `now` may change, and after `wait` those of `later`.
 
         `then` is called once all is in the buffer, perhaps from another thread.
         """
@@ -56,7 +58,7 @@ class Copier:
         self._thread.start()
         first.finish()
 
-    def fence(self) -> None:
+    def wait(self) -> None:
         """Call before anything changes what is copied later. On a GPU only the device waits."""
         if self._later:
             started, later, self._later = time.monotonic(), self._later, None
@@ -68,15 +70,15 @@ class Copier:
             raise self._error
 
     def finish(self) -> None:
-        """Like `fence`, and also wait for `then`."""
-        self.fence()
+        """Like `wait`, and also wait for `then`."""
+        self.wait()
         if self._thread:
             self._thread.join()
             self._thread = None
-            self.fence()
+            self.wait()
 
     def take_waited(self) -> float:
-        """The seconds spent in fences since the last call."""
+        """The seconds spent in `wait` since the last call."""
         waited, self._waited = self._waited, 0.0
         return waited
 

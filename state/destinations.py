@@ -9,16 +9,18 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from traind.state.tensors import from_rows, local, own_rows
 from traind.state.codec import plain_tensors
 from traind.state.memory import Reserve
 from traind.state.optimizers import HOST_SCALARS
+from traind.state.tensors import from_rows, local, own_rows
 
 _HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The memory that one restored tensor is read into."""
+
     tensor: torch.Tensor
     """What the state will hold, once `memory` is filled."""
     memory: torch.Tensor

@@ -10,8 +10,10 @@ import torch
 from traind.core.catalog import read_manifest
 from traind.core.errors import TraindError, UsageError
 from traind.core.store import Store
-from traind.trainer.features.eval_weights import EVALUATED
 from traind.state.restore import SavedCheckpoint
+
+EVALUATED = "evaluated"
+"""The component with the weights of a schedule-free optimizer's `eval()`, in a run that has one."""
 
 
 def export_weights(store: Store, checkpoint: str, out: Path, ema: bool = False) -> None:

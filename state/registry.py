@@ -3,24 +3,41 @@
 import copy
 import heapq
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from traind.state.tensors import identity
 from traind.state import codec
 from traind.state.destinations import Destinations
 from traind.state.forms import Form
 from traind.state.memory import Reserve
 from traind.state.optimizers import OptimizerState
+from traind.state.tensors import identity
 
 Kind = Literal["replicated", "buffer", "shard", "private"]
 FORMS = "forms"
 """The component that says how each module differs from how it was built."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the registry's owner knows about some of the tensors, as things stand.
+
+    A tensor with no role is saved by each rank for itself, and is copied before training goes on.
+    """
+
+    weights: Mapping[torch.Tensor, str] = field(default_factory=dict)
+    """With their names. No checkpoint is made if one of them has ceased to be finite."""
+    replicated: Iterable[torch.Tensor] = ()
+    """They are alike on every rank, so the ranks divide the saving among them."""
+    from_first_rank: Iterable[torch.Tensor] = ()
+    """Rank 0 saves them, and every rank gets those back."""
+    resting: Iterable[torch.Tensor] = ()
+    """Nothing changes them before the next update, so they may be copied until then."""
 
 
 @dataclass(frozen=True)
@@ -33,27 +50,36 @@ class Capture:
     shared: list[str]
     """Those among them that the other ranks have too, and do not save."""
     weights: dict[str, str]
-    """Those that are weights of the first root, with their names in it."""
+    """Those that are weights, with the names that `Roles` gives them."""
+    resting: Iterable[torch.Tensor]
 
 
 class Registry:
-    def __init__(self, *roots: nn.Module) -> None:
-        self._root = nn.ModuleList(roots)
+    """The one list of what a run saves. A loop fills it, and hands it to its `Session`.
+
+    A component is anything with `state_dict` and `load_state_dict`. Every rank must add the same
+    names. Tied tensors are saved once, and so is all that the ranks have in common.
+    """
+
+    def __init__(self, roles: Callable[[], Roles] = Roles) -> None:
+        self._roles = roles
         self._components: dict[str, Any] = {}
         self._replicated: set[str] = set()
+        self._filled_in_place: set[str] = set()
         self._forms: dict[str, Form] = {}
 
-    def add(self, name: str, component: Any, *, replicated: bool = False) -> None:
+    def add(
+        self, name: str, component: Any, *, replicated: bool = False, in_place: bool = False
+    ) -> None:
         """Register `component`, if it has state.
 
-        Parameters, and all tensors of a `replicated` component, are alike on every rank and are
-        saved once. Buffers are saved by rank 0. Shards, and whatever else there is, each rank saves
-        for itself.
+        All tensors of a `replicated` one are alike on every rank. With `in_place`, a restore reads
+        a module's weights straight into their memory, before `load` is called.
         """
         if codec.has_state(component):
             self._components[name] = component
-            if replicated:
-                self._replicated.add(name)
+            self._replicated |= {name} if replicated else set()
+            self._filled_in_place |= {name} if in_place else set()
 
     def note_as_built(self, may_be_rebuilt: bool = False) -> None:
         """From now on, a change in a module's form or an optimizer's groups is training's doing."""
@@ -112,7 +138,7 @@ class Registry:
                     for key, weight in named.items()
                     if isinstance(weight, DTensor)
                     or (
-                        name in ("model", "ema")
+                        name in self._filled_in_place
                         and isinstance(saved := state.get(key), torch.Tensor)
                         and identity(saved) == identity(weight)
                     )
@@ -126,9 +152,11 @@ class Registry:
         return Destinations(weights, owners, reserve, device, mesh, frozenset(shards))
 
     def capture(self, rank: int, ranks: int) -> Capture:
-        kinds: dict[object, Kind] = {identity(buffer): "buffer" for buffer in self._root.buffers()}
-        weights = {identity(weight): name for name, weight in self._root.named_parameters()}
-        kinds.update(dict.fromkeys(weights, "replicated"))
+        """Encode the state, without copying a tensor. Raises `UsageError` if it cannot be saved."""
+        roles = self._roles()
+        kinds: dict[object, Kind] = dict.fromkeys(map(identity, roles.from_first_rank), "buffer")
+        kinds.update(dict.fromkeys(map(identity, roles.replicated), "replicated"))
+        weights = {identity(weight): name for weight, name in roles.weights.items()}
         names: dict[object, str] = {}
         found: dict[str, tuple[torch.Tensor, Kind]] = {}
 
@@ -164,11 +192,8 @@ class Registry:
             state,
             own,
             [name for name in own if found[name][1] in ("replicated", "buffer")],
-            {
-                name: weights[key].removeprefix("0.")
-                for key, name in names.items()
-                if name in own and weights.get(key, "").startswith("0.")
-            },
+            {name: weights[key] for key, name in names.items() if name in own and key in weights},
+            roles.resting,
         )
 
 

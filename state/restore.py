@@ -6,13 +6,11 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from traind.core.buckets.address import is_url
-from traind.core.buckets.process import open_store_apart
-from traind.core.catalog import read_manifest
 from traind.core.errors import StoreError
 from traind.core.manifest import (
     Manifest,
@@ -23,13 +21,13 @@ from traind.core.manifest import (
     read_piece,
     verify,
 )
-from traind.core.messages import FromCheckpoint, FromMemory, Launch, RankFiles
 from traind.core.progress import Progress
 from traind.core.store import Store
-from traind.worker.group import Group
 from traind.state import codec
 from traind.state.buffer import Buffer, Placed
 from traind.state.destinations import Destination, Destinations
+
+T = TypeVar("T")
 
 _ANYWHERE = Destinations()
 _READERS = 8
@@ -37,7 +35,20 @@ _BROADCAST_BYTES = 64 << 20
 _OPTIMIZER = "optimizer."
 
 
+class Group(Protocol):
+    """The ranks that restore together."""
+
+    rank: int
+    size: int
+
+    def gather(self, value: T) -> list[T]: ...
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None: ...
+
+
 class Saved(Protocol):
+    """A checkpoint or a snapshot in memory, opened but not yet read."""
+
     progress: Progress
     origin: Origin
 
@@ -46,19 +57,6 @@ class Saved(Protocol):
 
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         """The state that this rank had, by component. Every rank must call this."""
-
-
-def open_saved(launch: Launch, node: Sequence[RankFiles], group: Group) -> Saved | None:
-    source = launch.plan.resume
-    if isinstance(source, FromCheckpoint):
-        reads_once = len(node) == 1 or launch.config.settings.cluster.strategy == "fsdp"
-        store = open_store_apart(launch.store, reads_once)
-        with _reading():
-            return SavedCheckpoint(store, read_manifest(store, source.id))
-    if isinstance(source, FromMemory):
-        buffers = [Buffer(files.buffers[source.slot]) for files in node]
-        return SavedSnapshot(buffers, source.origin, group)
-    return None
 
 
 class SavedCheckpoint:
@@ -77,7 +75,7 @@ class SavedCheckpoint:
         return [sum(piece.bytes for piece in pieces) for pieces in found]
 
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
-        with _reading():
+        with reading():
             verify(self._store, self._manifest, tensors=False)
             return self.load_components(self._manifest.state, rank, to)
 
@@ -181,7 +179,7 @@ class SavedSnapshot:
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except OSError as error:

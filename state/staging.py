@@ -1,78 +1,67 @@
 """Puts a rank's share of the state into a buffer. This is all that training waits for."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from traind.core.manifest import LARGE_BYTES
-from traind.state.tensors import local
-from traind.trainer.job import Job
+from traind.core.progress import Progress
 from traind.state.buffer import Buffer, Index, lay_out
-from traind.state.copier import Copy
-from traind.state.registry import Capture
+from traind.state.copier import Copier, Copy
+from traind.state.registry import Registry
+from traind.state.tensors import local, storages
 
 
 class Stager:
-    def __init__(self, job: Job, descriptors: Sequence[int]) -> None:
-        self._job = job
-        gpu = job.device if job.device.type == "cuda" else None
+    """Takes one rank's snapshots, each into one of the buffers that the descriptors stand for."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        descriptors: Sequence[int],
+        device: torch.device,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        self._registry, self._rank, self._ranks = registry, rank, ranks
+        gpu = device if device.type == "cuda" else None
         self._buffers = [Buffer(each, gpu) for each in descriptors]
         self._size = 0
-        self._rehearsed = False
+        self.copier = Copier(device)
 
-    def rehearse_once(self, slot: int | None) -> None:
-        """Encode the state after the first step, so that what cannot be saved fails now."""
-        if not self._rehearsed:
-            self._rehearsed = True
-            self._size = lay_out(self._capture().tensors)[1]
-            if slot is not None:
-                self.prepare(slot)
+    def rehearse(self) -> None:
+        """Encode the state, to learn its size and to fail now if it cannot be saved."""
+        self._size = lay_out(self._registry.capture(self._rank, self._ranks).tensors)[1]
 
     def prepare(self, slot: int) -> None:
+        """Have the kernel find that buffer's memory, before training waits for it."""
         self._buffers[slot].map(self._size)
 
-    def stage(self, slot: int, then: Callable[[int], None]) -> None:
-        """`then` gets the size in bytes once the buffer is whole. See `Copier` for when that is."""
-        job, capture, buffer = self._job, self._capture(), self._buffers[slot]
+    def stage(self, slot: int, progress: Progress, then: Callable[[int], None]) -> None:
+        """On return all but the resting tensors are copied. `copier.wait` waits for those.
+
+        `then` gets the size in bytes once the buffer is whole, perhaps from another thread.
+        """
+        capture, buffer = self._registry.capture(self._rank, self._ranks), self._buffers[slot]
         placed, size = lay_out(capture.tensors)
         self._size = size
         buffer.map(size)
         buffer.mark_incomplete()
-        resting = self._resting_storages()
+        resting = storages(capture.resting)
         now: list[Copy] = []
         later: list[Copy] = []
         for name, tensor in capture.tensors.items():
             own = local(tensor)
             can_wait = own.nbytes >= LARGE_BYTES and own.untyped_storage().data_ptr() in resting
             (later if can_wait else now).extend(buffer.copies(placed[name], own))
-        infinite = set(job.progress.infinite_weights)
+        infinite = set(progress.infinite_weights)
         finite = [name for name, weight in capture.weights.items() if weight not in infinite]
-        progress = copy.deepcopy(vars(job.progress))
-        index = Index(job.group.rank, capture.state, placed, capture.shared, finite, progress)
+        counters = copy.deepcopy(vars(progress))
+        index = Index(self._rank, capture.state, placed, capture.shared, finite, counters)
 
         def complete() -> None:
             buffer.write_index(index, size)
             then(size)
 
-        job.copier.copy(now, later, complete)
-
-    def _resting_storages(self) -> set[int]:
-        """Those that nothing changes before the next update."""
-        job, overlap = self._job, self._job.settings.checkpoint.overlap
-        if overlap == "none":
-            return set()
-        resting = _storages(job.ema.module.parameters()) if job.ema else set()
-        for optimization in job.optimizations.values():
-            resting |= _storages(optimization.resting_state())
-        weights = _storages(job.task.parameters())
-        resting = resting | weights if overlap == "weights" else resting - weights
-        return resting - _storages(job.task.buffers())
-
-    def _capture(self) -> Capture:
-        return self._job.registry.capture(self._job.group.rank, self._job.group.size)
-
-
-def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
-    dense = (tensor for tensor in tensors if tensor.layout == torch.strided)
-    return {local(tensor).untyped_storage().data_ptr() for tensor in dense}
+        self.copier.copy(now, later, complete)

@@ -1,6 +1,6 @@
 """Tensors that may be sharded. FSDP2 cuts them by rows, as `torch.chunk` does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -17,7 +17,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def own_rows(mesh: DeviceMesh, rows: int) -> range:
-    count, first = Shard.local_shard_size_and_offset(rows, mesh.size(), mesh.get_local_rank())
+    """The rows that this rank has of a tensor with so many."""
+    place = mesh.get_coordinate()
+    assert place is not None
+    count, first = Shard.local_shard_size_and_offset(rows, mesh.size(), place[0])
     return range(int(first), int(first + count))
 
 
@@ -41,3 +44,16 @@ def identity(tensor: torch.Tensor) -> object:
     if tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def all_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        return True
+    # The sum is one quick pass, but may overflow.
+    return bool(tensor.detach().sum().isfinite() or tensor.isfinite().all())
+
+
+def storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The addresses of the memory that they are views of."""
+    dense = (tensor for tensor in tensors if tensor.layout == torch.strided)
+    return {local(tensor).untyped_storage().data_ptr() for tensor in dense}

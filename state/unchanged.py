@@ -3,16 +3,18 @@ have been changed through `.data`."""
 
 import threading
 from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from traind.core.documents import checksum
 from traind.core.errors import DamageError
 from traind.core.manifest import LARGE_BYTES, Piece, Shard, check_piece, new_scratch
-from traind.core.messages import Write
 from traind.core.store import Store
-from traind.trainer.seeding import derive
 from traind.state.buffer import Buffer, Index, Placed
 from traind.state.shards import Reused
+
+Offers = Mapping[str, Sequence[Reused]]
+"""By tensor name: what is stored already, and need not be written again if it is the same."""
 
 _GLIMPSE_BYTES = 4096
 _REMEMBERED = 3
@@ -30,21 +32,28 @@ class Changes:
             lambda: deque(maxlen=_REMEMBERED)
         )
 
-    def unchanged(self, buffer: Buffer, index: Index, order: Write) -> dict[str, Reused]:
-        names = list(index.tensors.keys() & order.offers.keys())
+    def unchanged(
+        self, buffer: Buffer, index: Index, offers: Offers, checkpoint: str, checks_all: bool
+    ) -> dict[str, Reused]:
+        """Those of the `offers` that hold the very bytes that the buffer has.
+
+        Each checkpoint reads a few of them back from the store, or all if it `checks_all`.
+        """
+        names = list(index.tensors.keys() & offers.keys())
 
         def find(name: str) -> Reused | None:
             place = index.tensors[name]
             glimpse, earlier = _glimpse(buffer, place), dict(self._glimpses[index.rank, name])
             possible = [
                 (piece, file)
-                for piece, file in order.offers[name]
+                for piece, file in offers[name]
                 if (piece.offset, piece.shape) == (place.offset, place.shape)
                 if piece.bytes == place.bytes and earlier.get(piece.checksum, glimpse) == glimpse
             ]
             own = checksum(buffer.memory(place)) if possible else None
             same = next((offer for offer in possible if offer[0].checksum == own), None)
-            is_due = order.is_final or derive(0, order.checkpoint + name) % _SCRUB_ONE_IN == 0
+            lot = int(checksum(ascii((checkpoint, name)).encode()), 16)
+            is_due = checks_all or lot % _SCRUB_ONE_IN == 0
             return same if same and (not is_due or self._is_intact(same[0])) else None
 
         with ThreadPoolExecutor(_THREADS) as threads:  # after an error, none may go on reading
@@ -52,7 +61,7 @@ class Changes:
             return {name: same for name, same in found if same}
 
     def _is_intact(self, piece: Piece) -> bool:
-        """Or a file that has rotted would be handed on for ever."""
+        """Without this check, a file that has rotted would be handed on for ever."""
         try:
             with self._scratch_lock:
                 check_piece(self._store, piece, self._scratch)

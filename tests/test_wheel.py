@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ("api", "cli", "core", "daemon", "trainer")
+FOLDERS = ("api", "cli", "core", "daemon", "state", "trainer", "worker")
 
 
 def test_the_wheel_has_every_file_and_trains_the_starter(tmp_path):

@@ -11,6 +11,8 @@ from traind.state.codec import has_state
 
 
 class BufferGuard:
+    """Lets a bad batch or an evaluation leave no trace: `save` before it, and `restore` after."""
+
     def __init__(self, root: nn.Module, others: Iterable[Any] = ()) -> None:
         """`others` may have objects with a `state_dict` that are not modules."""
         self._extras = [
@@ -66,10 +68,3 @@ class BufferGuard:
             name for name, now, before in floats if before.isfinite().all() > now.isfinite().all()
         )
         return next(spoilt, None)
-
-
-def all_finite(tensor: torch.Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.element_size() < 2:
-        return True
-    # The sum is one quick pass, but may overflow.
-    return bool(tensor.detach().sum().isfinite() or tensor.isfinite().all())

@@ -5,22 +5,22 @@ import copy
 import dataclasses
 from collections.abc import Iterator
 
-from traind.core.messages import Diverged
 from traind.core.progress import Progress
-from traind.worker.session import Control, Exit
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.gradient import BadBatch
 from traind.trainer.job import Job
+from traind.trainer.reporting import report
+from traind.worker.session import Session
 
 _SKIPPED = "train/skipped_batches"
 
 
-def respond_to_bad_batch(job: Job, control: Control, bad: BadBatch, size: int) -> None:
+def respond_to_bad_batch(job: Job, session: Session, bad: BadBatch, size: int) -> None:
     progress, recovery = job.progress, job.settings.recovery
     streak = progress.bad_streak
     if bad.overflow:
         progress.streak_position = None
-        pass_over_batch(job, control, size, streak)
+        pass_over_batch(job, session, size, streak)
         return
     action = recovery.on_nonfinite
     if action == "skip" and streak >= recovery.max_skips:
@@ -31,28 +31,29 @@ def respond_to_bad_batch(job: Job, control: Control, bad: BadBatch, size: int) -
     if streak == 0 or not left_no_trace:
         progress.streak_position = progress.position if left_no_trace else None
     past_batch = dataclasses.replace(progress, position=progress.position + size)
-    control.report(Diverged(past_batch, bad.cause, action))
+    session.report_divergence(past_batch, bad.cause, action)
 
     if action == "fail" and not left_no_trace:
-        raise Exit  # the daemon saves its newest snapshot
+        session.abandon()
     if action in ("fail", "rollback"):
         if progress.streak_position is None:
-            pass_over_batch(job, control, size, streak + 1)
+            pass_over_batch(job, session, size, streak + 1)
         with _before_the_streak(progress):
-            control.leave("failure")
+            session.leave("failure")
     if action == "skip" and progress.streak_position is not None:
-        _save_before_an_epochs_end(job, control, past_batch)
-    pass_over_batch(job, control, size, streak + 1)
+        _save_before_an_epochs_end(job, session, past_batch)
+    pass_over_batch(job, session, size, streak + 1)
     if action == "pause":
         progress.streak_position = None  # whoever resumes the run has accepted the skip
-        control.pause()
+        session.pause()
 
 
-def _save_before_an_epochs_end(job: Job, control: Control, past_batch: Progress) -> None:
+def _save_before_an_epochs_end(job: Job, session: Session, past_batch: Progress) -> None:
     """Its hooks, schedulers and validation would put the state before the streak out of reach."""
     if job.data.train.is_used_up(past_batch):
         with _before_the_streak(job.progress):
-            control.checkpoint_now("failure")
+            session.schedule_checkpoint("failure")
+            session.boundary()
         job.progress.streak_position = None
 
 
@@ -70,17 +71,17 @@ def _before_the_streak(progress: Progress) -> Iterator[None]:
     vars(progress).update(now)
 
 
-def pass_over_batch(job: Job, control: Control, size: int, bad_streak: int = 0) -> None:
+def pass_over_batch(job: Job, session: Session, size: int, bad_streak: int = 0) -> None:
     """Move past the data. The step count, the schedule and the EMA stay where they are."""
     if size:
         progress = job.progress
         progress.position += size
         progress.skipped_batches += 1
         progress.bad_streak = bad_streak
-        control.advanced({_SKIPPED: progress.skipped_batches})
+        report(job, session, {_SKIPPED: progress.skipped_batches})
 
 
-def fail_untrained(job: Job, control: Control) -> None:
+def fail_untrained(job: Job, session: Session) -> None:
     cause = "the data has run out, and no batch had a finite loss and gradient"
-    control.report(Diverged(job.progress, cause, "fail"))
-    raise Exit
+    session.report_divergence(job.progress, cause, "fail")
+    session.abandon()

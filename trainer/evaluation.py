@@ -3,50 +3,34 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 import torch
 from torch import nn
 
+from traind.state.tensors import local
 from traind.trainer.buffer_guard import BufferGuard
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.features.metric_objects import uncounted
-from traind.state.tensors import local
 from traind.trainer.job import Job
 from traind.trainer.metrics import Tally, means, merge
+from traind.trainer.parallel import broadcast_buffers
+from traind.trainer.reporting import probing
 from traind.trainer.seeding import seed_at
 from traind.trainer.task import Output
+from traind.worker.session import Session
 
 
-class Overseer(Protocol):
-    """Who is told of an evaluation's course."""
-
-    def between_batches(self, may_save: bool) -> None: ...
-
-    def probing(self, mode: str) -> contextlib.AbstractContextManager[None]: ...
-
-
-class _Nobody:
-    def between_batches(self, may_save: bool) -> None:
-        pass
-
-    def probing(self, mode: str) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-
-def evaluate(job: Job, split: str, overseer: Overseer | None = None) -> dict[str, float]:
+def evaluate(job: Job, split: str, session: Session | None = None) -> dict[str, float]:
     """Each sample counts once, on any number of ranks. Every rank must call this.
 
     A run that resumes from a snapshot taken between batches evaluates again from the start, so one
     may be taken only while the state is still that from before the evaluation.
     """
-    overseer = overseer or _Nobody()
     wanted = job.settings.ema.evaluate if job.settings.ema else "live"
     models = {} if wanted == "ema" else {split: job.task.model}
     if job.ema and wanted != "live":
         models[f"{split}_ema"] = job.ema.module
     metrics: dict[str, float] = {}
-    job.copier.fence()
     before = job.modes.has_own_switch and _fingerprint(_tensors(job, models))
     averaged = job.ema.evaluating() if job.ema and wanted != "live" else contextlib.nullcontext()
     with job.eval_weights.in_place(), job.modes.evaluating(), averaged, job.hooks.held():
@@ -56,22 +40,23 @@ def evaluate(job: Job, split: str, overseer: Overseer | None = None) -> dict[str
         )
         may_save &= not job.eval_weights.optimizations
         for mode, model in models.items():
-            with overseer.probing(mode):
-                between_batches = functools.partial(overseer.between_batches, may_save)
+            with probing(job, session, mode) if session else contextlib.nullcontext():
+                between_batches = functools.partial(_between_batches, session, may_save)
                 metrics |= _one_pass(job, split, mode, model, between_batches)
             may_save &= not job.hooks.wants("after_epoch")  # what it has done must not be repeated
     return metrics
 
 
+def _between_batches(session: Session | None, may_save: bool) -> None:
+    if session:
+        session.boundary("evaluation") if may_save else session.keep_alive()
+
+
 def _one_pass(
     job: Job, split: str, mode: str, model: nn.Module, between_batches: Callable[[], None]
 ) -> dict[str, float]:
-    def at_boundary() -> None:
-        between_batches()
-        job.copier.fence()  # the user's code gets the average too
-
     involved = nn.ModuleList([job.task, model])
-    job.group.broadcast_buffers(involved)
+    broadcast_buffers(involved, job.group)
     buffers = BufferGuard(involved, job.task.steps.objects.values())
     tally, hooks = Tally(), job.hooks
     buffers.save()
@@ -79,7 +64,7 @@ def _one_pass(
         metric.reset()
     _start_pass(job, model, mode)
     with torch.no_grad():
-        batches = job.data.held_out[split].evaluation_batches(at_boundary)
+        batches = job.data.held_out[split].evaluation_batches(between_batches)
         for batch, counts in job.passes.rounds(batches):
             forward = functools.partial(_forward, job, split, batch, model)
             if not counts:

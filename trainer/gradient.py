@@ -9,7 +9,8 @@ import torch.distributed as dist
 from traind.trainer.conventions import ONLY_THE_LOSS
 from traind.trainer.data.loading import Batch
 from traind.trainer.job import Job
-from traind.trainer.metrics import Fetch, Number, Sums, Tally, merge
+from traind.trainer.metrics import Sums, Tally, merge
+from traind.worker.fetch import Fetch, Number
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError
 from traind.core.progress import Progress
-from traind.trainer.build.job import build_job, run_values
-from traind.trainer.build.data import build_data
-from traind.trainer.evaluation import evaluate
-from traind.trainer.features.eval_weights import EVALUATED
-from traind.worker.group import Group
-from traind.trainer.job import Job
-from traind.worker.platform import set_up_process
-from traind.trainer.build.pretrained.init import Init
-from traind.trainer.build.resume import load_state, start_job
+from traind.state.export import EVALUATED
 from traind.state.memory import Reserve
 from traind.state.registry import FORMS
 from traind.state.restore import SavedCheckpoint
+from traind.trainer.build.data import build_data
+from traind.trainer.build.job import build_job, run_values
+from traind.trainer.build.pretrained.init import Init
+from traind.trainer.build.resume import load_state, start_job
+from traind.trainer.evaluation import evaluate
+from traind.trainer.job import Job
+from traind.worker.group import Group
+from traind.worker.platform import set_up_process
 from traind.worker.tracebacks import summary, user_traceback
 
 _FOR_TRAINING_ONLY = ("optimizer", "scheduler", "scaler", "data", "epoch_means", "modes")

@@ -5,31 +5,35 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from traind.core.config.loading import Config
 from traind.core.config.schema import Settings
 from traind.core.manifest import ARITHMETIC, STREAM_READERS, Origin
 from traind.core.progress import Progress
+from traind.state.export import EVALUATED
+from traind.state.modes import Modes
+from traind.state.registry import Registry, Roles
+from traind.state.tensors import storages
 from traind.trainer.buffer_guard import BufferGuard
-from traind.trainer.build.data import Data
+from traind.trainer.data.loading import Data
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.features.ema import Ema
-from traind.trainer.features.eval_weights import EVALUATED, EvalWeights
+from traind.trainer.features.eval_weights import EvalWeights
 from traind.trainer.features.hooks import Hooks
 from traind.trainer.features.set_metrics import SetMetric
-from traind.worker.group import Group
 from traind.trainer.metrics import EpochMeans
-from traind.state.modes import Modes
 from traind.trainer.optimization import Optimization
 from traind.trainer.parallel import Passes
-from traind.worker.platform import describe_platform
-from traind.state.copier import Copier
-from traind.state.registry import Registry
 from traind.trainer.task import Task
+from traind.worker.group import Group
+from traind.worker.platform import describe_platform
 
 
 @dataclass
 class Job:
+    """All that a config describes. `build` makes one for each rank, and the loop trains it."""
+
     config: Config
     group: Group
     device: torch.device
@@ -37,7 +41,6 @@ class Job:
     data: Data
     task: Task
     passes: Passes
-    copier: Copier
     modes: Modes
     optimizations: dict[str, Optimization]
     scaler: torch.amp.GradScaler
@@ -55,8 +58,8 @@ class Job:
     @cached_property
     def registry(self) -> Registry:
         """Everything that a snapshot holds, beside `progress`."""
-        registry = Registry(self.task, *([self.ema.module] if self.ema else []))
-        registry.add("model", self.task.model)
+        registry = Registry(self._roles)
+        registry.add("model", self.task.model, in_place=True)
         registry.add("modes", self.modes)
         for name, built in self.task.steps.objects.items():
             registry.add(name, built)
@@ -66,13 +69,29 @@ class Job:
         if self.eval_weights.optimizations:
             registry.add(EVALUATED, self.eval_weights, replicated=True)
         registry.add("scaler", self.scaler if self.scaler.is_enabled() else None)
-        registry.add("ema", self.ema.module if self.ema else None)
+        registry.add("ema", self.ema.module if self.ema else None, in_place=True)
         registry.add("ema.counter", self.ema)
         for name, state in self.hooks.states.items():
             registry.add(name, state)
         registry.add("data", self.data.train)
         registry.add("epoch_means", self.epoch_means)
         return registry
+
+    def _roles(self) -> Roles:
+        """Under DDP the weights are alike on every rank, and rank 0 has the live buffers."""
+        task, overlap = self.task, self.settings.checkpoint.overlap
+        averaged = self.ema.module if self.ema else nn.Module()
+        # A schedule-free optimizer changes the weights also between updates.
+        weights_rest = overlap == "weights" and not self.eval_weights.optimizations
+        resting: list[torch.Tensor] = [*averaged.parameters(), *task.parameters()]
+        resting += [state for each in self.optimizations.values() for state in each.resting_state()]
+        restless = storages([*task.buffers(), *([] if weights_rest else task.parameters())])
+        return Roles(
+            weights={weight: name for name, weight in task.named_parameters()},
+            replicated=[*task.parameters(), *averaged.parameters()],
+            from_first_rank=[*task.buffers(), *averaged.buffers()],
+            resting=[t for t in resting if overlap != "none" and not storages([t]) & restless],
+        )
 
     @cached_property
     def eval_weights(self) -> EvalWeights:
@@ -123,7 +142,6 @@ class Job:
     def is_complete(self) -> bool:
         return self.progress.has_reached(self.settings.train) and not self.epoch_is_used_up
 
-    def note(self, metrics: dict[str, float]) -> None:
+    def note_lr(self) -> None:
         progress = self.progress
-        progress.metrics.update(metrics)
         progress.lr = {name: each.lr(progress.step) for name, each in self.optimizations.items()}

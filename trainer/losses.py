@@ -3,13 +3,14 @@
 import torch
 import torch.distributed as dist
 
+from traind.state.tensors import local
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch
-from traind.state.tensors import local
-from traind.worker.group import Group
-from traind.trainer.metrics import Number, Tally
+from traind.trainer.metrics import Tally
 from traind.trainer.seeding import seed_at
 from traind.trainer.task import Task
+from traind.worker.fetch import Number
+from traind.worker.group import Group
 
 
 class Losses:

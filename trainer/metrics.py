@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
+from traind.worker.fetch import Fetch, Number
+
 Sums = dict[str, tuple[float, float]]
 """The weighted sum and the total weight, by name. With no weight at all, it is the first value."""
-
-Number = float | torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -22,30 +22,6 @@ class Weighted:
 
     def __float__(self) -> float:
         return float(self.value)
-
-
-class Fetch:
-    """Numbers on their way to the host. All that are on a GPU come in one transfer."""
-
-    def __init__(self, numbers: Sequence[Number]) -> None:
-        self._numbers = numbers
-        self._arrival: torch.cuda.Event | None = None
-        far = [n.reshape(()).double() for n in numbers if _is_far(n)]
-        self._fetched = torch.stack(far).to("cpu", non_blocking=True) if far else None
-        if far:
-            self._arrival = torch.cuda.Event()
-            self._arrival.record()
-
-    def result(self) -> list[float]:
-        """It waits for the transfer, and not for what the GPU has been given since."""
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        fetched = iter([] if self._fetched is None else self._fetched.tolist())
-        return [next(fetched) if _is_far(n) else float(n) for n in self._numbers]
-
-
-def _is_far(number: Number) -> TypeGuard[torch.Tensor]:
-    return isinstance(number, torch.Tensor) and not number.is_cpu
 
 
 class Tally:

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from traind.trainer.warmup import Warmup
-from traind.state.tensors import local
 from traind.state.optimizers import Names, OptimizerState
+from traind.state.tensors import local
+from traind.trainer.warmup import Warmup
 
 _CLIP_EPSILON = 1e-6  # as in torch
 # The keys of a parameter group that torch's schedulers write.
@@ -35,9 +35,13 @@ class Schedule:
 
 
 class Optimization(OptimizerState):
+    """One of the job's optimizers, with its schedule. `train_step` has each update in turn."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, names: Names, schedule: Schedule) -> None:
         super().__init__(optimizer, names)
         self.schedule, self.scheduler = schedule, schedule.scheduler
+        self.before_lending: Callable[[], None] = lambda: None
+        """Called before the user's code gets the optimizer, whose state it may then change."""
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         # A resume, and the replay of a schedule, rightly step the scheduler first.
@@ -154,15 +158,14 @@ class Optimization(OptimizerState):
 class LentOptimizers(Mapping[str, torch.optim.Optimizer]):
     """The optimizers as the user's code gets them. It may change their state, now or later."""
 
-    def __init__(
-        self, optimizations: Mapping[str, Optimization], fence: Callable[[], None]
-    ) -> None:
-        self._optimizations, self._fence = optimizations, fence
+    def __init__(self, optimizations: Mapping[str, Optimization]) -> None:
+        self._optimizations = optimizations
 
     def __getitem__(self, name: str) -> torch.optim.Optimizer:
-        self._fence()
-        self._optimizations[name].is_lent = True
-        return self._optimizations[name].optimizer
+        optimization = self._optimizations[name]
+        optimization.before_lending()
+        optimization.is_lent = True
+        return optimization.optimizer
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._optimizations)

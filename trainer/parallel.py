@@ -8,15 +8,19 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from traind.core.config.loading import Config
+from traind.core.errors import DeviceError
 from traind.trainer.conventions import Step
 from traind.trainer.data.loading import Batch, MicroBatch
-from traind.worker.group import Group
 from traind.trainer.losses import Losses
 from traind.trainer.metrics import Tally
 from traind.trainer.task import Task
+from traind.worker.group import Group, patience
+from traind.worker.platform import INSIST_ON_THE_CPU
 
 T = TypeVar("T")
 Scale = Callable[[torch.Tensor], torch.Tensor]
@@ -26,7 +30,10 @@ _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 
 
 class Passes:
-    """Those of one rank alone. With more, every rank must make the same calls."""
+    """The forward and backward passes of a rank that trains alone.
+
+    The subclasses are for several ranks, where every rank must make the same calls.
+    """
 
     def __init__(self, task: Task, group: Group, device: torch.device, seed: int) -> None:
         self._task, self._group, self._device, self._seed = task, group, device, seed
@@ -79,6 +86,8 @@ class _Replica(nn.Module):
 
 
 class ReplicatedPasses(Passes):
+    """The passes under DDP, which sums the gradients during each rank's last micro-batch."""
+
     def __init__(self, task: Task, group: Group, device: torch.device, seed: int) -> None:
         super().__init__(task, group, device, seed)
         self._replica = _Replica(task, device)
@@ -108,7 +117,7 @@ class ReplicatedPasses(Passes):
         sizes = hash(tuple(buffer.shape for buffer in self._task.buffers()))
         reports = self._group.exchange((flags if flags != self._trainable else None, missed, sizes))
         if any(theirs != sizes for _, _, theirs in reports):  # DDP's own broadcast would fail
-            self._group.broadcast_buffers(self._task)
+            broadcast_buffers(self._task, self._group)
         if changed := next((flags for flags, _, _ in reports if flags), None):
             for weight, flag in zip(weights, changed, strict=True):
                 weight.requires_grad_(flag)
@@ -134,3 +143,40 @@ class ReplicatedPasses(Passes):
             self._ddp = DistributedDataParallel(self._replica, find_unused_parameters=True)
             self._trainable, self._forms = trainable, forms
         return self._ddp
+
+
+def start_default_group(
+    store: dist.Store, group: Group, device: torch.device, config: Config
+) -> None:
+    """Set up torch's default group, over which the gradients go."""
+    # At a run's first start, `train.device: auto` lets each node choose for itself.
+    if "cuda" in group.exchange(device.type) and device.type == "cpu":
+        raise DeviceError(f"other nodes train on GPUs, and this has none. {INSIST_ON_THE_CPU}")
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=group.rank, world_size=group.size, timeout=patience(config)
+    )
+    if device.type == "cuda" and group.size > 1:
+        # NCCL connects at its first collective, which can take longer than a step may.
+        dist.all_reduce(torch.zeros(1, device=device))
+        torch.cuda.synchronize(device)
+
+
+def broadcast_buffers(module: nn.Module, group: Group) -> None:
+    """Give every rank the buffers of rank 0, which are the live ones under DDP."""
+    if group.size == 1:
+        return
+    own = {name: (buffer.shape, buffer.dtype) for name, buffer in module.named_buffers()}
+    is_alike = len(set(group.exchange(xxhash.xxh3_64_digest(repr(own).encode())))) == 1
+    for name, (shape, dtype) in (own if is_alike else group.gather(own)[0]).items():
+        path, _, last = name.rpartition(".")
+        buffers = module.get_submodule(path)._buffers
+        if own.get(name) != (shape, dtype):  # it grows with the data that each rank sees
+            device = next(module.parameters()).device
+            buffers[last] = torch.empty(shape, dtype=dtype, device=device)
+        buffer = buffers[last]
+        assert buffer is not None
+        packed = buffer.detach().contiguous()
+        dist.broadcast(packed.reshape(-1).view(torch.uint8), src=0)
+        if not buffer.is_contiguous():
+            buffer.detach().copy_(packed)

@@ -17,21 +17,22 @@ _RUN_AHEAD_OF_THE_HOST = ("cuda",)
 """The kinds of device that idle whenever the host has not queued their next work."""
 
 
-def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | BadBatch:
+def train_step(
+    job: Job, batch: Batch, lr_scale: float, before_update: Callable[[], None] = lambda: None
+) -> dict[str, float] | BadBatch:
     """Take a step, and return its metrics. Every rank must call this, and gets the same result."""
     optimizations, progress = job.optimizations, job.progress
     is_single = len(optimizations) == 1
     if not is_single or any(each.needs_closure for each in optimizations.values()):
         batch = dataclasses.replace(batch, parts=list(batch.parts))
     for optimization in job.eval_weights.optimizations:
-        job.copier.fence()
         optimization.enter_train_mode()
     job.buffers.save()
     sums: Sums = {}
     metrics: dict[str, float] = {}
     for turn, (name, optimization) in enumerate(optimizations.items()):
         rates = optimization.lr(progress.step, lr_scale)
-        result = _update(job, name, batch, lr_scale)
+        result = _update(job, name, batch, lr_scale, before_update)
         if isinstance(result, BadBatch):
             job.buffers.restore()
             job.hooks.take_back_batch()
@@ -60,7 +61,9 @@ def train_step(job: Job, batch: Batch, lr_scale: float) -> dict[str, float] | Ba
     return metrics
 
 
-def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> GoodBatch | BadBatch:
+def _update(
+    job: Job, name: str, batch: Batch, lr_scale: float, before_update: Callable[[], None]
+) -> GoodBatch | BadBatch:
     optimization, computed = job.optimizations[name], list[GoodBatch]()
 
     def closure() -> float:
@@ -71,7 +74,7 @@ def _update(job: Job, name: str, batch: Batch, lr_scale: float) -> GoodBatch | B
         return mean(result.sums, job.task.steps.train[name].loss)
 
     def update() -> None:
-        job.copier.fence()
+        before_update()
         seed_at(job.settings.seed, f"update {name}", job.progress.step)
         optimization.update(job.progress.step, lr_scale, closure)
 
@@ -109,7 +112,6 @@ def advance_schedulers(job: Job, interval: Literal["step", "epoch"], new: dict[s
         schedule = optimization.schedule
         has_begun = job.progress.step > schedule.warmup.steps or not schedule.warmup.steps
         if schedule.scheduler is not None and schedule.interval == interval and has_begun:
-            job.copier.fence()
             seed_at(job.settings.seed, "schedule", job.progress.step)
             if optimization.follows_metric:
                 _follow_metric(job, optimization, new)

@@ -12,7 +12,8 @@ from torch import nn
 from traind.core.config.loading import Config
 from traind.trainer.conventions import Step, StepMistake, Steps, describe, outline
 from traind.trainer.data.loading import MicroBatch
-from traind.trainer.metrics import Number, Weighted
+from traind.trainer.metrics import Weighted
+from traind.worker.fetch import Number
 from traind.worker.platform import stop_cudnn_benchmarks
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

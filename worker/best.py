@@ -17,11 +17,8 @@ def note_records(config: Config, progress: Progress, metrics: Mapping[str, float
             family = best.metric.partition("/")[0]
             had_its_chance = "epoch/loss" in metrics and not family.startswith(("val", "test"))
             had_its_chance |= family.startswith("val") and any(n.startswith("val") for n in metrics)
-            if had_its_chance and best.metric not in progress.metrics:
-                hint = (
-                    suggestion(best.metric, progress.metrics)
-                    or f"; there are {', '.join(progress.metrics)}"
-                )
+            if had_its_chance and best.metric not in (known := {**progress.metrics, **metrics}):
+                hint = suggestion(best.metric, known) or f"; there are {', '.join(known)}"
                 cause = f"there is no metric '{best.metric}'{hint}"
                 raise config.source.error(("checkpoint", "best", index, "metric"), cause)
         elif (

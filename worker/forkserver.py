@@ -27,11 +27,12 @@ _REAP_SECONDS = 1.0
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path may have 107 bytes
 
 
-def main(channel: Channel, daemon: int) -> NoReturn:
+def main(channel: Channel, daemon: int, loop: str) -> NoReturn:
+    """`loop` names the module whose `main` each rank will run."""
     process.die_with_parent(daemon)
     process.set_name("traind-forker")
     gc.disable()
-    run = _preload()
+    run = _preload(loop)
     gc.freeze()  # collections would only copy these pages into every child
     gc.enable()
 
@@ -53,16 +54,17 @@ def main(channel: Channel, daemon: int) -> NoReturn:
     os._exit(0)
 
 
-def _preload() -> Callable[[object, list[int]], None]:
+def _preload(loop: str) -> Callable[[object, list[int]], None]:
     from traind.worker.launcher import launch_ranks
-    from traind.state.writing import serve_writes
+    from traind.worker.writer import serve_writes
 
+    run_loop = importlib.import_module(loop).main
     importlib.import_module("torch._dynamo")  # the first optimizer would, and it takes seconds
 
     def run(request: object, descriptors: list[int]) -> None:
         match request:
             case Launch():
-                launch_ranks(request, descriptors)
+                launch_ranks(run_loop, request, descriptors)
             case StartWriter():
                 serve_writes(request, descriptors)
 
@@ -127,4 +129,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(Channel(int(sys.argv[1])), int(sys.argv[2]))
+    main(Channel(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

@@ -26,12 +26,12 @@ from traind.core import process
 from traind.core.channel import Channel
 from traind.core.messages import Launch, RankExited, RankFiles
 from traind.worker.group import meet
-from traind.worker.rank import run_rank
+from traind.worker.rank import Loop, run_rank
 
 _MONITOR_SECONDS = 0.05
 
 
-def launch_ranks(launch: Launch, descriptors: list[int]) -> None:
+def launch_ranks(loop: Loop, launch: Launch, descriptors: list[int]) -> None:
     process.set_name("traind-launcher")
     channel = Channel(descriptors[0])
     meeting = launch.meeting
@@ -52,7 +52,7 @@ def launch_ranks(launch: Launch, descriptors: list[int]) -> None:
             if other is not own:
                 os.close(other.channel)
         try:
-            run_rank(launch, own, files, listeners[1] if listeners else None)
+            run_rank(loop, launch, own, files, listeners[1] if listeners else None)
         finally:  # an orderly exit would wait for loader workers, which ignore its SIGTERM
             traceback.print_exc()
             os._exit(1)

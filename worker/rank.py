@@ -1,31 +1,66 @@
-"""The life of a rank's process: join the group, build, restore, train, report the end."""
+"""The life of a rank's process: meet the others, run the loop, and report how that ended."""
 
 import atexit
+import contextlib
 import faulthandler
+import functools
 import gc
 import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NoReturn
 
 import torch._dynamo
+import torch.distributed as dist
 
 from traind.core import process
+from traind.core.buckets.process import open_store_apart
+from traind.core.catalog import read_manifest
 from traind.core.channel import Channel
-from traind.core.messages import Compiling, Done, Failed, Launch, RankFiles, Ready, Started
-from traind.worker.session import Control, Exit
+from traind.core.config.loading import Config
+from traind.core.manifest import DeviceKind, Origin
+from traind.core.messages import (
+    Compiling,
+    Done,
+    Failed,
+    FromCheckpoint,
+    FromMemory,
+    Launch,
+    RankFiles,
+    Started,
+)
+from traind.state.buffer import Buffer
+from traind.state.restore import Saved, SavedCheckpoint, SavedSnapshot, reading
 from traind.worker.failures import describe_failure
-from traind.worker.group import join_group
-from traind.trainer.loop import train
-from traind.worker.platform import set_up_process
-from traind.trainer.build.resume import start_job
-from traind.state.restore import open_saved
-from traind.state.staging import Stager
+from traind.worker.group import Group, join_group, meet
+from traind.worker.session import Leave, Session
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a rank hands to its training loop."""
+
+    config: Config
+    session: Session
+    store: dist.Store
+    """Where the ranks have met. torch's default group can be set up through it too."""
+    open_saved: Callable[[], Saved | None]
+    """Opens the state to go on from, if there is one. Let go of it once it is loaded."""
+    used_device: DeviceKind | None
+    accept_changes: bool
+    accepted: Origin | None
+    """What the run has trained with last. A rollback may lead to state from before a change."""
+
+
+Loop = Callable[[Start], None]
+"""It ends by letting `Leave` pass."""
 
 
 def run_rank(
-    launch: Launch, files: RankFiles, node_files: list[RankFiles], listener: int | None
+    loop: Loop, launch: Launch, files: RankFiles, node_files: list[RankFiles], listener: int | None
 ) -> NoReturn:
     process.set_name(f"traind-rank-{os.environ['RANK']}")
     channel = Channel(files.channel)
@@ -39,7 +74,21 @@ def run_rank(
     atexit._clear()
     channel.send(Started(os.getpid()))
     try:
-        _train(launch, files, node_files, listener, channel, signals)
+        config, plan = launch.config, launch.plan
+        _report_compiling(channel)
+        is_first = os.environ["RANK"] == "0"
+        store = meet(launch, launch.meeting.ranks_port, listener if is_first else None)
+        group = join_group(store, config)
+        session = Session(channel, group, plan, config.settings, files.buffers, signals)
+        saved = functools.partial(_open_saved, launch, node_files, group)
+        # Also after an error the late copies are finished: that snapshot is from before it.
+        with contextlib.closing(session), contextlib.suppress(Leave):
+            loop(
+                Start(
+                    config, session, store, saved, plan.device, plan.accept_changes, plan.accepted
+                )
+            )
+        group.exchange(None)  # once one rank is done, the others have only moments left
         # Let the user's own files and loggers finish, as at the end of a script.
         atexit._run_exitfuncs()
         gc.collect()
@@ -55,32 +104,17 @@ def run_rank(
         threading.Event().wait()
 
 
-def _train(
-    launch: Launch,
-    files: RankFiles,
-    node_files: list[RankFiles],
-    listener: int | None,
-    channel: Channel,
-    signals: list[signal.Signals],
-) -> None:
-    config, plan = launch.config, launch.plan
-    device = set_up_process(config, int(os.environ["LOCAL_RANK"]), plan.device)
-    _report_compiling(channel)
-    group = join_group(launch, listener, device)
-    saved = open_saved(launch, node_files, group)
-    job, notes = start_job(config, group, device, saved, plan.accept_changes, plan.accepted)
-    del saved  # and with it the process that read an object store
-    control = Control(channel, job, Stager(job, files.buffers), signals, plan)
-    group.exchange(None)
-    control.report(Ready(job.progress, notes, job.origin))
-    try:
-        train(job, control)
-    except Exit:
-        job.copier.finish()
-        group.exchange(None)  # once one rank is done, the others have only moments left
-        job.data.train.close()
-    finally:
-        job.copier.finish()  # also after an error: the last snapshot is from before it
+def _open_saved(launch: Launch, node: list[RankFiles], group: Group) -> Saved | None:
+    source = launch.plan.resume
+    if isinstance(source, FromCheckpoint):
+        reads_once = len(node) == 1 or launch.config.settings.cluster.strategy == "fsdp"
+        store = open_store_apart(launch.store, reads_once)
+        with reading():
+            return SavedCheckpoint(store, read_manifest(store, source.id))
+    if isinstance(source, FromMemory):
+        buffers = [Buffer(files.buffers[source.slot]) for files in node]
+        return SavedSnapshot(buffers, source.origin, group)
+    return None
 
 
 def _report_compiling(channel: Channel) -> None:

@@ -1,43 +1,38 @@
 """How ranks hear the daemon's wishes, agree on them, and act at the same step."""
 
-import contextlib
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, NoReturn, get_args
 
+import torch
+
+from traind.core import messages as m
+from traind.core import retention
 from traind.core.channel import Channel
-from traind.core.manifest import Reason
-from traind.core.messages import (
-    Advanced,
-    Beat,
-    Copied,
-    Grant,
-    Obeyed,
-    Order,
-    Plan,
-    Probed,
-    Signalled,
-    Staged,
-    Staging,
-    Warned,
-)
-from traind.core.progress import is_multiple
+from traind.core.config.schema import Settings
+from traind.core.manifest import Origin, Reason
+from traind.core.probes import ProbeSet
+from traind.core.progress import Progress
 from traind.core.steering import place_of
-from traind.trainer.features import probes
-from traind.worker.best import note_records
-from traind.trainer.job import Job
-from traind.worker.metric_names import MetricNames
+from traind.state.registry import Registry
 from traind.state.staging import Stager
+from traind.worker.group import Group
+from traind.worker.metric_names import MetricNames
+
+Phase = Literal["step", "evaluation"]
 
 _BEAT_SECONDS = 0.2
 _REASONS = (None, *get_args(Reason))  # in rising order of importance
 
 
-class Exit(Exception):
-    """The ranks have agreed to end, and their last snapshot is staged."""
+class Leave(BaseException):
+    """The ranks have agreed to end, and their last snapshot is taken.
+
+    It is no `Exception`, so that a handler in the user's code cannot swallow it by accident.
+    """
 
 
 @dataclass
@@ -52,118 +47,62 @@ class _Wanted:
 
 @dataclass(frozen=True)
 class _OutOfPatience:
-    pass
+    """One rank's clock says that the wait for a buffer is over, and so it is for all."""
 
 
-class Control:
-    """Every rank must call `boundary` and `leave` at the same points."""
+class Session:
+    """A rank's link to the daemon, and the only thing that a training loop talks to.
+
+    The loop calls `begin` once, and then for each step `boundary`, `before_update` and `report`.
+    Every rank calls `boundary` between two updates, the same number of times. Snapshots, pauses
+    and drains happen inside that call and nowhere else, so the state is never saved in the middle
+    of a step.
+    """
 
     def __init__(
         self,
         channel: Channel,
-        job: Job,
-        stager: Stager,
+        group: Group,
+        plan: m.Plan,
+        settings: Settings,
+        buffers: Sequence[int],
         signals: list[signal.Signals],
-        plan: Plan,
     ) -> None:
-        self._channel, self._job, self._stager, self._signals = channel, job, stager, signals
-        self._paused = plan.paused
-        self.steering = plan.steering
-        self._evaluation_orders: list[Order] = []
-        self._names = MetricNames(
-            job.progress.metrics,
-            lambda text: self.report(Warned(text)),
-            job.settings.needed_metrics,
-        )
-        self._leaving = False
-        self._blocked = 0.0
+        """A handler appends to `signals` those that reach this rank."""
+        self.group = group
+        self._channel, self._settings = channel, settings
+        self._buffers, self._signals = buffers, signals
+        self._paused, self._steering, self._leaving = plan.paused, plan.steering, False
+        self._stager: Stager | None = None
         self._slot: int | None = None
         self._wanted: _Wanted | None = None
-
-    def report(self, message: object) -> None:
-        if self._job.group.rank == 0:
-            self._channel.send(message)
-
-    def advanced(self, metrics: dict[str, float], samples: int = 0) -> None:
-        job = self._job
-        if job.hooks.are_present:
-            metrics = metrics | job.group.exchange(job.hooks.take_logged())[0]
-        metrics = self._names.admit(metrics)
-        job.note(metrics)
-        if note_records(job.config, job.progress, metrics):
-            self.schedule_checkpoint("best")
-        self.report(
-            Advanced(job.progress, metrics, samples, self._blocked + job.copier.take_waited())
-        )
+        self._evaluation_orders: list[m.Order] = []
         self._blocked = 0.0
-        if samples:
-            self._stager.rehearse_once(self._slot)
+        self._has_stepped = False
 
-    @contextlib.contextmanager
-    def probing(self, mode: str) -> Iterator[None]:
-        job, wanted = self._job, self._job.settings.probes
-        is_due = wanted and (
-            mode != "train" or is_multiple(job.progress.step + 1, wanted.every_steps)
-        )
-        step = job.progress.step + (mode == "train")
-        probes.start(wanted if is_due else None)
-        yield
-        if recorded := probes.finish(job.group, step, mode):
-            self.report(Probed(recorded))
+    # What every loop calls
 
-    def schedule_checkpoint(self, reason: Reason) -> None:
-        """Take one at the next boundary between steps."""
-        is_late = self._wanted and self._wanted.reason in ("steps", "epochs")
-        wanted = self._want(reason)
-        if reason in ("best", "milestone"):  # no later step can stand in for these
-            wanted.wait_until = math.inf
-        elif not is_late and wanted.wait_until is None:
-            wanted.wait_until = time.monotonic() + self._job.settings.checkpoint.max_wait_seconds
+    def begin(
+        self,
+        registry: Registry,
+        progress: Progress,
+        origin: Origin,
+        device: torch.device,
+        notes: Sequence[str] = (),
+    ) -> None:
+        """The state is built and restored. The loop goes on changing `progress` in place."""
+        self._progress, self._origin = progress, origin
+        self._reported = progress.step, progress.epoch
+        self._stager = Stager(registry, self._buffers, device, self.group.rank, self.group.size)
+        self._names = MetricNames(progress.metrics, self.warn, self._settings.needed_metrics)
+        self._send(m.Ready(progress, tuple(notes), origin))
 
-    @property
-    def wants_evaluation(self) -> bool:
-        """One was ordered now, or was ordered here before the run went back."""
-        progress = self._job.progress
-        is_replayed = place_of(progress) in self.steering.evaluations
-        return bool(self._evaluation_orders) or (
-            is_replayed and progress.evaluated_step != progress.step
-        )
+    def boundary(self, phase: Phase = "step") -> None:
+        """Act on all wishes: take a snapshot, sit out a pause, or raise `Leave`.
 
-    def evaluated(self) -> None:
-        """A pause that an order to evaluate has lifted holds again."""
-        while self._evaluation_orders:
-            while self._evaluation_orders:
-                self._obeyed(self._evaluation_orders.pop(0))
-            self.boundary()
-
-    def _obeyed(self, order: Order) -> None:
-        self.report(Obeyed(order, place_of(self._job.progress)))
-
-    def pause(self) -> None:
-        self._paused = True
-        self._want("pause")
-
-    def checkpoint_now(self, reason: Reason) -> None:
-        """Of the state as it is, however long that waits for a free buffer."""
-        self._want(reason).wait_until = math.inf
-        self.boundary()
-
-    def leave(self, reason: Reason) -> None:
-        """Stage a last snapshot, and raise `Exit`."""
-        self._leaving = True
-        self._want(reason)
-        self.boundary()
-
-    def between_batches(self, may_save: bool) -> None:
-        """Of an evaluation. Without `may_save`, all wishes wait for its end."""
-        if may_save:
-            self.boundary("evaluation")
-        else:
-            self._job.group.exchange(None)  # rank 0's beat stands for all
-            self.report(Beat("evaluation"))
-
-    def boundary(self, phase: Literal["step", "evaluation"] = "step") -> None:
-        """Act on all wishes. The state must be one that a resume can go on from."""
+        The state must be one that a resume can go on from. Before a step, some of a snapshot is
+        still being copied on return: see `before_update`.
+        """
         waited = False
         while True:
             self._agree()
@@ -171,81 +110,199 @@ class Control:
             if self._wanted and phase != "step" and self._can_wait(self._wanted):
                 break
             if self._wanted and self._slot is not None:
-                self._stage(self._wanted, self._slot)
+                self._take_snapshot(self._wanted, self._slot)
             if self._leaving and not self._wanted:
-                raise Exit
+                self.abandon()
             needs_buffer = self._wanted and (self._leaving or self._wanted.wait_until is not None)
             if not (needs_buffer or (self._paused and not self._evaluation_orders)):
                 break
-            self._job.copier.finish()
-            # The others wait inside the next collective, which the beat keeps from timing out.
-            self.report(Beat(phase, "pause" if self._paused else "buffer"))
+            self._wait(phase)
             waited = True
-            if self._job.group.rank == 0:
-                self._channel.poll(_BEAT_SECONDS)
         if waited or phase != "step":
-            self.report(Beat(phase))
+            self._send(m.Beat(phase))
+        if phase != "step":
+            self.before_update()
 
-    def _can_wait(self, wanted: _Wanted) -> bool:
-        is_scheduled = wanted.reason in ("steps", "epochs", "milestone", "best")
-        return is_scheduled and not (self._paused or self._leaving)
+    def before_update(self) -> None:
+        """Wait until the last snapshot's resting tensors are copied. Only then may they change."""
+        if self._stager:
+            self._stager.copier.wait()
+
+    def report(self, metrics: Mapping[str, float], samples: int = 0) -> None:
+        """Tell of a step, a skipped batch, an evaluation or an epoch. Rank 0's metrics count.
+
+        A checkpoint that the new counts make due is taken at the next boundary between steps.
+        """
+        progress, policy, stager = self._progress, self._settings.checkpoint, self._stager
+        assert stager is not None
+        if reason := retention.checkpoint_due(progress, *self._reported, policy):
+            self.schedule_checkpoint(reason)
+        self._reported = progress.step, progress.epoch
+        admitted = self._names.admit(metrics)
+        progress.metrics.update(admitted)
+        blocked, self._blocked = self._blocked + stager.copier.take_waited(), 0.0
+        self._send(m.Advanced(progress, admitted, samples, blocked))
+        if samples and not self._has_stepped:  # only now has the optimizer its state
+            self._has_stepped = True
+            stager.rehearse()
+            if self._slot is not None:
+                stager.prepare(self._slot)
+
+    @property
+    def lr_scale(self) -> float:
+        """The user's factor for the learning rate of the next update."""
+        return self._steering.scale_at(self._progress.step)
+
+    def leave(self, reason: Reason) -> None:
+        """Take a last snapshot, and raise `Leave`. Every rank must call this."""
+        self._leaving = True
+        self._want(reason)
+        self.boundary()
+
+    def warn(self, text: str) -> None:
+        self._send(m.Warned(text))
+
+    def close(self) -> None:
+        """Wait until the last snapshot is whole."""
+        if self._stager:
+            self._stager.copier.finish()
+
+    # Checkpoints and pauses that the loop itself wants. Every rank must make the same calls.
+
+    def schedule_checkpoint(self, reason: Reason) -> None:
+        """Take one at the next boundary between steps."""
+        is_late = self._wanted and self._wanted.reason in ("steps", "epochs")
+        wanted = self._want(reason)
+        if reason in ("best", "milestone", "failure"):  # no later step can stand in for these
+            wanted.wait_until = math.inf
+        elif not is_late and wanted.wait_until is None:
+            wanted.wait_until = time.monotonic() + self._settings.checkpoint.max_wait_seconds
+
+    def pause(self) -> None:
+        self._paused = True
+        self._want("pause")
+
+    def abandon(self) -> NoReturn:
+        """Raise `Leave` with no new snapshot. The daemon saves the newest that it has."""
+        self.close()
+        raise Leave
+
+    # For a loop that evaluates, records probes, and checks its gradients
+
+    @property
+    def wants_evaluation(self) -> bool:
+        """One was ordered now, or was ordered here before the run went back."""
+        progress = self._progress
+        is_replayed = place_of(progress) in self._steering.evaluations
+        return bool(self._evaluation_orders) or (
+            is_replayed and progress.evaluated_step != progress.step
+        )
+
+    def evaluated(self) -> None:
+        """Answer the orders to evaluate. A pause that they have lifted holds again."""
+        while self._evaluation_orders:
+            while self._evaluation_orders:
+                self._obeyed(self._evaluation_orders.pop(0))
+            self.boundary()
+            self.before_update()
+
+    def keep_alive(self) -> None:
+        """In place of `boundary` in an evaluation that cannot be saved: wishes wait for its end."""
+        self.group.exchange(None)  # rank 0's beat stands for all
+        self._send(m.Beat("evaluation"))
+
+    @property
+    def leaves_out_batch(self) -> bool:
+        """Whether a rollback has decided to pass over the batch that comes next."""
+        return self._steering.leaves_out(self._progress)
+
+    def report_divergence(
+        self, past_batch: Progress, cause: str, action: Literal["skip", "rollback", "pause", "fail"]
+    ) -> None:
+        self._send(m.Diverged(past_batch, cause, action))
+
+    def report_probes(self, probes: ProbeSet) -> None:
+        self._send(m.Probed(probes))
+
+    # The protocol
+
+    def _send(self, message: object) -> None:
+        if self.group.rank == 0:
+            self._channel.send(message)
 
     def _agree(self) -> None:
+        """Each rank tells the others what it has heard, so that all hear the same."""
         news: list[object] = []
         while self._channel.poll():
             news.append(self._channel.receive())
         while self._signals:
-            news.append(Signalled(self._signals.pop().name, self._job.group.rank))
+            news.append(m.Signalled(self._signals.pop().name, self.group.rank))
         wait_until = self._wanted and self._wanted.wait_until
         if wait_until and self._slot is None and time.monotonic() >= wait_until:
             news.append(_OutOfPatience())
-        for items in self._job.group.exchange(news):
+        for items in self.group.exchange(news):
             for item in items:
                 self._hear(item)
 
     def _hear(self, item: object) -> None:
+        assert self._stager is not None
         match item:
-            case Grant(slot):
+            case m.Grant(slot):
                 self._slot = slot
                 self._stager.prepare(slot)
-            case Order(action="resume"):
+            case m.Order(action="resume"):
                 self._paused = False
                 self._obeyed(item)
-            case Order(action="scale"):
-                self.steering = self.steering.scaled(self._job.progress.step, item.scale)
+            case m.Order(action="scale"):
+                self._steering = self._steering.scaled(self._progress.step, item.scale)
                 self._obeyed(item)
-            case Order(action="evaluate"):
+            case m.Order(action="evaluate"):
                 self._evaluation_orders.append(item)
-            case Order(id, action, reason):
+            case m.Order(id, action, reason):
                 self._paused |= action == "pause"
                 self._leaving |= action == "exit"
                 self._want(reason).orders.append(id)
-            case Signalled():
+            case m.Signalled():
                 if not self._leaving:
                     self._want("preempt")
                 self._leaving = True
-                self.report(item)
+                self._send(item)
             case _OutOfPatience() if (
                 self._wanted and self._wanted.wait_until and self._slot is None
             ):
                 self._wanted.wait_until = None
-                step = self._job.progress.step
-                self.report(
-                    Warned(f"storage is behind, so the checkpoint due at step {step} comes later")
-                )
+                step = self._progress.step
+                self.warn(f"storage is behind, so the checkpoint due at step {step} comes later")
+
+    def _obeyed(self, order: m.Order) -> None:
+        self._send(m.Obeyed(order, place_of(self._progress)))
 
     def _want(self, reason: Reason | None) -> _Wanted:
         wanted = self._wanted = self._wanted or _Wanted()
         wanted.reason = max(wanted.reason, reason, key=_REASONS.index)
         return wanted
 
-    def _stage(self, wanted: _Wanted, slot: int) -> None:
-        job, started = self._job, time.monotonic()
+    def _can_wait(self, wanted: _Wanted) -> bool:
+        is_scheduled = wanted.reason in ("steps", "epochs", "milestone", "best")
+        return is_scheduled and not (self._paused or self._leaving)
+
+    def _wait(self, phase: Phase) -> None:
+        """The other ranks wait inside the next exchange, which the beat keeps from timing out."""
+        self.close()
+        self._send(m.Beat(phase, "pause" if self._paused else "buffer"))
+        if self.group.rank == 0:
+            self._channel.poll(_BEAT_SECONDS)
+
+    def _take_snapshot(self, wanted: _Wanted, slot: int) -> None:
+        assert self._stager is not None
+        progress, started = self._progress, time.monotonic()
         self._wanted = self._slot = None
-        self.report(Staging(slot))
-        job.group.exchange(None)  # the daemon must be told before any rank touches the slot
-        self.report(Staged(slot, job.progress, job.origin, wanted.reason, tuple(wanted.orders)))
+        self._send(m.Staging(slot))
+        self.group.exchange(None)  # the daemon must be told before any rank touches the slot
+        self._send(m.Staged(slot, progress, self._origin, wanted.reason, tuple(wanted.orders)))
         self._stager.stage(
-            slot, lambda size: self._channel.send(Copied(size, time.monotonic() - started))
+            slot,
+            progress,
+            lambda size: self._channel.send(m.Copied(size, time.monotonic() - started)),
         )
         self._blocked += time.monotonic() - started

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-_OURS = str(Path(__file__).parent)
-_LIBRARIES = (_OURS, str(Path(torch.__file__).parent), "<frozen ")
+_OURS = [str(Path(__file__).parents[1] / name) for name in ("state", "worker", "trainer")]
+_LIBRARIES = (*_OURS, str(Path(torch.__file__).parent), "<frozen ")
 _IMPORTLIB = str(Path(sysconfig.get_path("stdlib"), "importlib"))
 
 

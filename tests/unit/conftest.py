@@ -4,8 +4,8 @@ import yaml
 
 from tests.harness import PLAIN, with_changes
 from traind.core.config.loading import load_config
-from traind.worker.group import Group
 from traind.trainer.build.resume import start_job
+from traind.worker.group import Group
 
 
 @pytest.fixture

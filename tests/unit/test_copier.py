@@ -1,4 +1,4 @@
-"""With the late copies held back, only the fences keep a snapshot from the next step."""
+"""With the late copies held back, only the waits keep a snapshot from the next step."""
 
 import os
 import threading
@@ -31,7 +31,7 @@ def go(monkeypatch):
 
 @pytest.mark.gpu(1)
 @pytest.mark.parametrize(
-    ("changes", "is_fenced", "is_whole"),
+    ("changes", "is_waitd", "is_whole"),
     [
         ({}, True, True),
         ({}, False, False),  # which shows that the copies are indeed late
@@ -40,7 +40,7 @@ def go(monkeypatch):
         ({"checkpoint.overlap": "weights"}, True, False),  # which is why it is not the default
     ],
 )
-def test_a_snapshot_has_the_state_of_its_boundary(build, go, device, changes, is_fenced, is_whole):
+def test_a_snapshot_has_the_state_of_its_boundary(build, go, device, changes, is_waitd, is_whole):
     model = {"model._target_": "extras.Restless", "model.size": 512, "ema.decay": 0.9}
     job = build(model | changes | {"train.device": device})
 
@@ -52,10 +52,10 @@ def test_a_snapshot_has_the_state_of_its_boundary(build, go, device, changes, is
     expected = {name: t.cpu().clone() for name, t in job.registry.capture(0, 1).tensors.items()}
     descriptor = memory_file("test")
     Stager(job, [descriptor]).stage(0, lambda _: None)
-    if not is_fenced:
-        job.copier.fence = lambda: None
+    if not is_waitd:
+        job.copier.wait = lambda: None
     step()
-    vars(job.copier).pop("fence", None)
+    vars(job.copier).pop("wait", None)
     go.set()
     job.copier.finish()
 

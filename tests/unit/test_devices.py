@@ -15,11 +15,11 @@ from tests.harness import PLAIN
 from traind.core.errors import DeviceError
 from traind.core.files import memory_file
 from traind.daemon.policies import Watchdog
-from traind.trainer import platform
-from traind.worker.group import _refuse_mixed_devices
-from traind.trainer.optimization import Optimization, Schedule
 from traind.state.pinning import PinnedBuffer
+from traind.trainer import platform
+from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.step import train_step
+from traind.worker.group import _refuse_mixed_devices
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Features against their formulas, with the real loop in this process."""
 
-import contextlib
 import json
 import math
 import re
@@ -20,40 +19,35 @@ from traind.core.config.loading import load_config
 from traind.core.config.reader import dotted, read_file
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
-from traind.core.steering import Steering
-from traind.worker.best import note_records
 from traind.trainer.loop import train
+from traind.worker.best import note_records
 
 ROOT = Path(__file__).parents[2]
 SCHEDULERS = "torch.optim.lr_scheduler"
 
 
 class Alone:
-    """Stands in for the daemon, and keeps the metrics."""
+    """Stands in for the session, and keeps the metrics."""
 
-    steering, wants_evaluation = Steering(), False
+    lr_scale, wants_evaluation, leaves_out_batch = 1.0, False, False
 
     def __init__(self, job):
         self.job, self.history = job, {}
 
-    def advanced(self, metrics, samples=0):
-        metrics = metrics | self.job.hooks.take_logged()
-        self.job.note(metrics)
+    def report(self, metrics, samples=0):
+        self.job.progress.metrics.update(metrics)
         for name, value in metrics.items():
             self.history.setdefault(name, []).append(value)
-
-    def probing(self, mode):
-        return contextlib.nullcontext()
 
     def boundary(self, *_):
         pass
 
-    leave = between_batches = evaluated = schedule_checkpoint = report = boundary
+    leave = before_update = keep_alive = evaluated = schedule_checkpoint = boundary
 
 
 def run(job):
-    train(job, control := Alone(job))
-    return control.history
+    train(job, session := Alone(job))
+    return session.history
 
 
 def by_step(scheduler):

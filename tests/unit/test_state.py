@@ -15,18 +15,17 @@ from traind.core.catalog import Catalog, read_manifest
 from traind.core.documents import checksum
 from traind.core.files import memory_file
 from traind.core.manifest import Manifest, Origin, Piece, StoredTensor, merge_shards
-from traind.core.messages import Write
 from traind.core.progress import Progress
 from traind.core.store import FolderStore
-from traind.worker.group import Group
-from traind.trainer.optimization import Optimization, Schedule
 from traind.state import codec
-from traind.state.buffer import Buffer, Index, lay_out
+from traind.state.buffer import Buffer
 from traind.state.destinations import Destinations
 from traind.state.registry import Registry, balance
 from traind.state.restore import SavedCheckpoint, SavedSnapshot
-from traind.state.unchanged import Changes
-from traind.state.writing import write_snapshot
+from traind.state.staging import Stager
+from traind.state.writing import Writer
+from traind.trainer.optimization import Optimization, Schedule
+from traind.worker.group import Group
 
 ORIGIN = Origin(config={}, facts={}, platform={})
 
@@ -43,29 +42,58 @@ class Holder:
 
 
 @pytest.fixture(params=["memory", "checkpoint"])
-def round_trip(request, tmp_path):
+def save(request, tmp_path):
+    """Saves a dict of objects with no daemon and no config, and opens what was saved."""
     descriptor = memory_file("test")
 
-    def round_trip(state):
-        registry = Registry(torch.nn.Module())
-        registry.add("thing", Holder(state))
-        capture, buffer = registry.capture(0, 1), Buffer(descriptor)
-        placed, size = lay_out(capture.tensors)
-        buffer.map(size)
-        for name, tensor in capture.tensors.items():
-            buffer.tensor(placed[name]).copy_(tensor)
-        buffer.write_index(Index(0, capture.state, placed, [], [], {}), size)
+    def save(objects):
+        stager = Stager(registry_of(objects), [descriptor], torch.device("cpu"))
+        stager.stage(0, Progress(), lambda _: None)
+        stager.copier.finish()
         if request.param == "memory":
-            return SavedSnapshot([Buffer(descriptor)], ORIGIN, Group()).load(0)["thing"]
+            return SavedSnapshot([Buffer(descriptor)], ORIGIN, Group())
         store = FolderStore(tmp_path / "store")
-        shards = write_snapshot(store, Write("1-1", 0), [Buffer(descriptor)], Changes(store)).shards
+        shards = Writer(store).write("1-1", [Buffer(descriptor)], {})
         head = {"id": "1-1", "run_id": "r", "generation": 1, "parent": None, "created": ""}
         head |= {"reason": "final", "progress": Progress(), "origin": ORIGIN, "goodput": {}}
         Catalog(store).commit(Manifest(**head, **merge_shards(shards)))
-        return SavedCheckpoint(store, read_manifest(store, "1-1")).load(0)["thing"]
+        return SavedCheckpoint(store, read_manifest(store, "1-1"))
 
-    yield round_trip
+    yield save
     os.close(descriptor)
+
+
+def registry_of(objects):
+    registry = Registry()
+    for name, thing in objects.items():
+        registry.add(name, thing)
+    return registry
+
+
+@pytest.fixture
+def round_trip(save):
+    return lambda state: save({"thing": Holder(state)}).load(0)["thing"]
+
+
+def test_a_bare_dict_of_objects_goes_on_as_the_saved_one_does(save):
+    def build():
+        net = torch.nn.Linear(3, 2)
+        adam = torch.optim.Adam(net.parameters())
+        return {"net": net, "adam": adam, "decay": torch.optim.lr_scheduler.StepLR(adam, 1)}
+
+    def train(net, adam, decay):
+        adam.zero_grad()
+        net(torch.ones(3)).square().sum().backward()
+        adam.step()
+        decay.step()
+        return net.state_dict()
+
+    first, second = build(), build()
+    train(**first)
+    state, registry = save(first).load(0), registry_of(second)
+    for name in second:
+        registry.load(name, state[name], None)
+    torch.testing.assert_close(train(**second), train(**first), rtol=0, atol=0)
 
 
 def test_tensors_of_every_type_and_shape(round_trip):
@@ -247,7 +275,7 @@ def test_a_wrapper_that_hands_on_its_state_keeps_its_modules_versions():
     wrapper.net[0].register_load_state_dict_pre_hook(
         lambda *given: seen.append(given[3]["version"])
     )
-    registry = Registry(wrapper)
+    registry = Registry()
     registry.add("model", wrapper)
     registry.load("model", wrapper.state_dict(), registry.module_versions()["model"])
     assert seen == [torch.nn.BatchNorm1d._version]

@@ -7,12 +7,12 @@ import torch
 from traind.core.config.changes import Change
 from traind.core.config.reader import KeyPath, dotted
 from traind.core.manifest import STREAM_READERS
+from traind.state.export import EVALUATED
+from traind.state.registry import FORMS
+from traind.trainer.build.optimizers import config_prefix
 from traind.trainer.data.stream import StreamFeed
-from traind.trainer.features.eval_weights import EVALUATED
 from traind.trainer.features.lightning import Lightning
 from traind.trainer.job import Job
-from traind.trainer.build.optimizers import config_prefix
-from traind.state.registry import FORMS
 from traind.worker.tracebacks import summary
 
 _STREAM_KEYS = ("data.train", "data.batch_size", "data.micro_batch_size", "data.split_stream")

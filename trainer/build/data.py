@@ -2,26 +2,19 @@
 
 import functools
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from traind.core.config.loading import Config
+from traind.trainer.build.instantiate import Builder
 from traind.trainer.data.indexed import IndexedFeed
-from traind.trainer.data.loading import Feed, Loading
+from traind.trainer.data.loading import Data, Feed, Loading
 from traind.trainer.data.stream import StreamFeed
 from traind.worker.group import Group
-from traind.trainer.build.instantiate import Builder
 from traind.worker.tracebacks import is_device_fault, summary
-
-
-@dataclass(frozen=True)
-class Data:
-    train: Feed
-    held_out: dict[str, Feed]
-    """`val` and `test`, where the config has them."""
 
 
 def build_data(config: Config, group: Group, device: torch.device) -> Data:

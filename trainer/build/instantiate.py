@@ -23,6 +23,8 @@ _NEUTRAL_TYPES = {"Optional", "Union", "None", "NoneType", "Tensor", "torch", "t
 
 
 class Builder:
+    """Makes the objects that a config names. Each starts from the same seed, on every rank."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self.run_values: dict[str, int] = {}

@@ -10,11 +10,11 @@ from traind.core.config.features import GroupConfig, OptimizerConfig
 from traind.core.config.loading import Config
 from traind.core.config.reader import KeyPath
 from traind.core.config.schema import DEFAULT_OPTIMIZER, Settings
-from traind.trainer.features.lightning import Lightning
-from traind.trainer.warmup import Warmup
 from traind.trainer.build.instantiate import Builder
+from traind.trainer.features.lightning import Lightning
 from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.task import Task
+from traind.trainer.warmup import Warmup
 
 Names = Mapping[torch.Tensor, str]
 

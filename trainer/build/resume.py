@@ -11,19 +11,18 @@ from traind.core.config.loading import Config
 from traind.core.errors import START_ANEW, UsageError
 from traind.core.manifest import Origin
 from traind.core.progress import Progress
-from traind.trainer.build.accepted_changes import adapt_state
-from traind.trainer.buffer_guard import all_finite
-from traind.trainer.build.job import build_job
-from traind.trainer.build.corrections import correction_notes
-from traind.trainer.build.data import build_data
-from traind.trainer.data.stream import StreamFeed
-from traind.state.tensors import local
-from traind.worker.group import Group
-from traind.trainer.job import Job
-from traind.worker.platform import unused_gpu_notes
-from traind.trainer.build.pretrained.init import Init
 from traind.state.memory import Reserve
 from traind.state.restore import Saved
+from traind.state.tensors import all_finite, local
+from traind.trainer.build.accepted_changes import adapt_state
+from traind.trainer.build.corrections import correction_notes
+from traind.trainer.build.data import build_data
+from traind.trainer.build.job import build_job
+from traind.trainer.build.pretrained.init import Init
+from traind.trainer.data.stream import StreamFeed
+from traind.trainer.job import Job
+from traind.worker.group import Group
+from traind.worker.platform import unused_gpu_notes
 from traind.worker.tracebacks import is_device_fault
 
 _BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
@@ -63,7 +62,7 @@ def start_job(
         if config.settings.init_from:
             init.restore_the_rest(job)
     job.hooks.take_logged()
-    job.note({})
+    job.note_lr()
     job.registry.capture(group.rank, group.size)  # what cannot be saved even now fails at once
     notes += unused_gpu_notes(config.settings, device)
     return job, (*notes, *_stream_notes(job), *_loose_layers(job.task.model))

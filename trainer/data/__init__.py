@@ -1,1 +1,5 @@
-"""From datasets to micro-batches on the device."""
+"""Turns datasets into micro-batches on the device, as a function of the run's position.
+
+A `Feed` is all that the loop sees: `indexed` is for map-style datasets, and `stream` for iterable
+ones. Nothing here knows of the model.
+"""

@@ -49,6 +49,8 @@ class _Fetcher(Dataset[Any]):
 
 
 class IndexedFeed:
+    """The `Feed` of a map-style dataset. It needs no state, and reads no sample that it skips."""
+
     def __init__(self, dataset: Any, loading: Loading, sampler: Any = None) -> None:
         self.dataset, self._loading, self._sampler = dataset, loading, sampler
         self.samples: int | None = len(dataset)

@@ -19,6 +19,8 @@ from traind.worker.group import Group
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The samples of one forward pass, with their place in the epoch."""
+
     epoch: int
     position: int
     size: int
@@ -29,6 +31,8 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batch:
+    """This rank's part of the samples of one step."""
+
     size: int
     """Samples over all ranks."""
     count: int
@@ -68,7 +72,18 @@ class Feed(Protocol):
 
 
 @dataclass(frozen=True)
+class Data:
+    """A job's feeds."""
+
+    train: Feed
+    held_out: dict[str, Feed]
+    """`val` and `test`, where the config has them."""
+
+
+@dataclass(frozen=True)
 class Loading:
+    """How one split is loaded on this rank."""
+
     config: DataConfig
     seed: int
     micro_batch_size: int

@@ -18,9 +18,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
+from traind.state.codec import has_state
 from traind.trainer.data.loading import Batch, Loading, MicroBatch, start_workers
 from traind.trainer.seeding import seed_at
-from traind.state.codec import has_state
 
 
 @contextmanager
@@ -122,6 +122,8 @@ class _Readers(IterableDataset[Any]):
 
 
 class StreamFeed:
+    """The `Feed` of an iterable dataset. Its state is that of each of this rank's readers."""
+
     def __init__(self, dataset: Any, loading: Loading) -> None:
         self.dataset, self._loading = dataset, loading
         per_round = loading.micro_batch_size * loading.group.size

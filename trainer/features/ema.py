@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from traind.core.config.features import EmaConfig
-from traind.state.tensors import local
 from traind.state.forms import own_tensors, put_tensor
+from traind.state.tensors import local
 
 
 class Ema:
+    """A copy of the model that follows it slowly. `train_step` calls `update` after each step."""
+
     def __init__(self, model: nn.Module, config: EmaConfig) -> None:
         self._live, self._config = model, config
         self.module = _copy(model).requires_grad_(False)

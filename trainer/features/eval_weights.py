@@ -10,11 +10,10 @@ from torch import nn
 from traind.state.tensors import identity
 from traind.trainer.optimization import Optimization
 
-EVALUATED = "evaluated"
-"""Their component in a checkpoint. An export reads it there, with no optimizer at hand."""
-
 
 class EvalWeights:
+    """Puts those weights in place for an evaluation, and gives them to each snapshot."""
+
     def __init__(self, model: nn.Module, optimizations: Iterable[Optimization]) -> None:
         self._model = model
         self.optimizations = [each for each in optimizations if each.has_eval_mode]

@@ -9,12 +9,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
-from traind.core.config.loading import Config
-from traind.core.errors import suggestion
 from traind.core.progress import Progress
-from traind.trainer.build.instantiate import Builder
-from traind.trainer.seeding import seed_at
 from traind.state.codec import has_state
+from traind.trainer.seeding import seed_at
 
 Event = Literal[
     "before_run", "after_run", "before_epoch", "after_epoch", "before_step", "after_step"
@@ -58,6 +55,8 @@ class HookState:
 
 
 class Hooks:
+    """Calls the hooks in the order of their priority, with generators seeded by the position."""
+
     def __init__(
         self,
         hooks: Sequence[tuple[Any, float]],
@@ -131,30 +130,3 @@ class Hooks:
         yield
         for state in self.states.values():
             state.hold(False)
-
-
-def build_hooks(config: Config, builder: Builder) -> list[tuple[Any, float]]:
-    """Each with its priority."""
-    hooks = []
-    for index, spec in enumerate(config.settings.hooks):
-        key = ("hooks", index)
-        hook = builder.build(key, {name: v for name, v in spec.items() if name != "_priority_"})
-        for name in dir(hook):
-            if (
-                name.startswith(("before_", "after_"))
-                and name not in EVENTS
-                and callable(getattr(hook, name))
-            ):
-                cause = f"{name} would never be called{suggestion(name, EVENTS)}"
-                raise config.source.error(key, cause)
-        builder.expect(
-            key,
-            hook,
-            any(hasattr(hook, e) for e in EVENTS),
-            f"a hook with any of {', '.join(EVENTS)}",
-        )
-        priority = spec.get("_priority_", getattr(hook, "priority", 0))
-        if not isinstance(priority, int | float):
-            raise config.source.error((*key, "_priority_"), f"should be a number, not {priority!r}")
-        hooks.append((hook, priority))
-    return hooks

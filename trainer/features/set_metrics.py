@@ -11,21 +11,21 @@ from traind.core.errors import suggestion
 from traind.trainer.data.loading import to_device
 from traind.trainer.features.metric_objects import compute_over_ranks, flatten
 from traind.worker.group import Group
-from traind.trainer.build.instantiate import Builder
 
 
 class SetMetric:
-    def __init__(self, name: str, config: Config, builder: Builder, device: torch.device) -> None:
+    """One of the config's `metrics`. An evaluation resets it, feeds it each batch, and computes it.
+
+    With no `metric` object, it is a ratio of two sums.
+    """
+
+    def __init__(
+        self, name: str, metric: Any, postprocess: Any, config: Config, device: torch.device
+    ) -> None:
         wanted = config.settings.metrics[name]
         self._name, self._source, self._device = name, config.source, device
         self._inputs = wanted.ratio or wanted.inputs
-        self._postprocess = builder.function(("metrics", name, "postprocess"), wanted.postprocess)
-        self._metric: Any = None
-        if wanted.metric:
-            key = ("metrics", name, "metric")
-            self._metric = builder.build(key, wanted.metric)
-            fits = all(hasattr(self._metric, method) for method in ("update", "compute", "reset"))
-            builder.expect(key, self._metric, fits, "a metric with update, compute and reset")
+        self._metric, self._postprocess = metric, postprocess
         if isinstance(self._metric, nn.Module):
             self._metric.to(device)
         # torchmetrics objects and their collections gather their own state in `compute`.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from traind.trainer.data.loading import MicroBatch
-from traind.trainer.metrics import Number
+from traind.worker.fetch import Number
 
 _IGNORED_LABEL = -100
 _BY_TOKEN = ("ForMaskedLM", "ForTokenClassification")

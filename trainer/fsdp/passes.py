@@ -17,10 +17,10 @@ from traind.trainer.data.loading import MicroBatch, to_device
 from traind.trainer.fsdp.recasts import Recasts
 from traind.trainer.fsdp.units import shard
 from traind.trainer.fsdp.usage import Usage
-from traind.worker.group import Group
 from traind.trainer.losses import Losses
-from traind.trainer.parallel import Passes, Scale
+from traind.trainer.parallel import Passes, Scale, broadcast_buffers
 from traind.trainer.task import Task
+from traind.worker.group import Group
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class ShardedPasses(Passes):
         self._buffers = BufferGuard(task, task.steps.objects.values())
 
     def _backpropagate(self, losses: Losses, scale: Scale) -> None:
-        self._group.broadcast_buffers(self._task)
+        broadcast_buffers(self._task, self._group)
         missing = max(self._group.exchange(losses.count)) - losses.count
         for part, is_own in self.rounds(itertools.chain(losses.parts, [None] * missing)):
             used = set(self._usage.used)

@@ -1,1 +1,1 @@
-"""`init_from`: weights, and whole runs, that come from elsewhere."""
+"""`init_from`: fetches the checkpoints of other runs and tools, and fits them to a new job."""

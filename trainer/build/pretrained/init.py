@@ -9,10 +9,8 @@ from torch import nn
 from traind.core.config.loading import Config, without_secret
 from traind.core.errors import TraindError, UsageError
 from traind.core.progress import Progress
+from traind.state.restore import Saved
 from traind.trainer.build.accepted_changes import rebuild_schedule
-from traind.trainer.build.data import Data
-from traind.worker.group import Group
-from traind.trainer.job import Job
 from traind.trainer.build.pretrained.folders import read_checkpoint
 from traind.trainer.build.pretrained.layouts import Foreign, Weights, recognise
 from traind.trainer.build.pretrained.optimizers import load_optimizer
@@ -20,7 +18,9 @@ from traind.trainer.build.pretrained.place import foreign_progress
 from traind.trainer.build.pretrained.runs import open_run
 from traind.trainer.build.pretrained.sources import fetch
 from traind.trainer.build.pretrained.weights import choose_key, load_fitting, match, some, under_key
-from traind.state.restore import Saved
+from traind.trainer.data.loading import Data
+from traind.trainer.job import Job
+from traind.worker.group import Group
 
 _KEY = ("init_from", "path")
 

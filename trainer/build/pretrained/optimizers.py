@@ -8,11 +8,11 @@ from torch import nn
 
 from traind.core.errors import UsageError
 from traind.core.extras import optional_import
+from traind.state.optimizers import HOST_SCALARS
 from traind.state.tensors import cut_like
-from traind.trainer.job import Job
 from traind.trainer.build.pretrained.layouts import Foreign
 from traind.trainer.build.pretrained.weights import shape, some, unwrapped
-from traind.state.optimizers import HOST_SCALARS
+from traind.trainer.job import Job
 
 _HINT = "; to leave it behind, set init_from.optimizer to false"
 # A schedule-free optimizer keeps this part of its state among the settings of its groups.

@@ -5,9 +5,9 @@ import math
 from traind.core.config.schema import TrainConfig
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
+from traind.trainer.build.pretrained.layouts import Counters
 from traind.trainer.data.loading import Feed
 from traind.trainer.data.stream import StreamFeed
-from traind.trainer.build.pretrained.layouts import Counters
 
 
 def foreign_progress(

@@ -12,13 +12,13 @@ from traind.core.journal import Journal
 from traind.core.manifest import STREAM_READERS
 from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
-from traind.trainer.data.loading import Feed
-from traind.trainer.data.stream import StreamFeed
-from traind.worker.group import Group
-from traind.trainer.job import Job
+from traind.state.restore import SavedCheckpoint
 from traind.trainer.build.pretrained.layouts import Foreign
 from traind.trainer.build.pretrained.place import align_length, pass_over
-from traind.state.restore import SavedCheckpoint
+from traind.trainer.data.loading import Feed
+from traind.trainer.data.stream import StreamFeed
+from traind.trainer.job import Job
+from traind.worker.group import Group
 from traind.worker.tracebacks import is_device_fault, summary
 
 _ORDER_KEYS = ("seed", "data.train", "data.shuffle", "data.sampler", "data.batch_sampler")

@@ -25,8 +25,8 @@ from traind.trainer.features.lightning.support import (
     refusal,
     refuse_unsupported,
 )
-from traind.worker.group import Group
 from traind.trainer.seeding import seed_plainly
+from traind.worker.group import Group
 
 
 def adapt_lightning(

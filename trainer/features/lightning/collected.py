@@ -15,9 +15,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset
 
+from traind.state import codec
 from traind.trainer.features.lightning.support import lightning_base
 from traind.trainer.features.metric_objects import is_metric
-from traind.state import codec
 
 _TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"}
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)

@@ -11,8 +11,8 @@ from torch import nn
 from traind.core.config.loading import Config
 from traind.trainer.features.lightning.support import refusal
 from traind.trainer.features.metric_objects import compute_over_ranks
-from traind.worker.group import Group
 from traind.trainer.metrics import Weighted
+from traind.worker.group import Group
 
 POSITIONAL_OPTIONS = (
     "prog_bar",

@@ -1,0 +1,34 @@
+"""The writer's process, which makes snapshots durable while training goes on."""
+
+import os
+import traceback
+
+import torch
+
+from traind.core import process
+from traind.core.channel import Channel
+from traind.core.messages import SLOTS, StartWriter, Write, WriteFailed, Written
+from traind.core.store import open_store
+from traind.state.buffer import Buffer
+from traind.state.writing import NotFiniteError, Writer
+from traind.worker.tracebacks import summary
+
+
+def serve_writes(start: StartWriter, descriptors: list[int]) -> None:
+    process.set_name("traind-writer")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    channel, writer = Channel(descriptors[0]), Writer(open_store(start.store, reads_once=True))
+    buffers = [Buffer(descriptor) for descriptor in descriptors[1:]]
+    while isinstance(order := channel.receive(), Write):
+        channel.send(_write(writer, order, buffers[order.slot :: SLOTS]))
+
+
+def _write(writer: Writer, order: Write, buffers: list[Buffer]) -> Written | WriteFailed:
+    try:
+        return Written(writer.write(order.checkpoint, buffers, order.offers, order.is_final))
+    except (NotFiniteError, OSError) as error:
+        return WriteFailed(str(error), poisoned=isinstance(error, NotFiniteError))
+    except Exception as error:
+        traceback.print_exc()
+        return WriteFailed(summary(error))
