@@ -10,9 +10,9 @@ from traind.api.connection import Connection, Json, Reader, StoredRun, find_daem
 from traind.api.views import Checkpoints, LearningRates, MetricHistory
 from traind.core.errors import TraindError, UnreachableError
 from traind.core.journal import Command
-from traind.daemon.curation import curate_stored
-from traind.daemon.events import Event, EventKind
-from traind.daemon.status import CheckpointRecord, Status
+from traind.daemon.records.checkpoints import curate_stored
+from traind.daemon.records.events import Event, EventKind
+from traind.daemon.records.status import CheckpointRecord, Status
 
 _WAIT_SECONDS = 600.0
 _RECONNECT_SECONDS = 1.0

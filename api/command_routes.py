@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from traind.api.guard import BEARER
 from traind.api.problems import documented, problem
 from traind.core.journal import Command
-from traind.daemon.commands import Commands
+from traind.daemon.lead.commands import Commands
 
 Wait = Annotated[
     float, Query(ge=0, le=3600, description="Seconds to wait for the effect before answering 202.")

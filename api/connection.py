@@ -13,8 +13,8 @@ import httpx
 from traind.api.views import Views
 from traind.core.errors import TraindError, UnreachableError, UsageError
 from traind.core.rundir import TOKEN_VARIABLE, Address, RunDirectory
-from traind.daemon.records import read_records, run_apart
-from traind.daemon.status import stored_status
+from traind.daemon.records.opening import read_records, run_apart
+from traind.daemon.records.status import stored_status
 
 Json = dict[str, Any]
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import AsyncIterator, Collection
 
-from traind.daemon.run import Run
-from traind.daemon.status import live_status
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.status import live_status
 
 MOST_STREAMS = 500
 _STATUS_SECONDS = 1.0

@@ -11,9 +11,9 @@ from traind.api.routes import create_app
 from traind.core.rundir import daemon_id
 from traind.daemon.cluster.peer import Answerer, Emit, Peer
 from traind.daemon.cluster.protocol import HttpRequest
-from traind.daemon.commands import Commands
 from traind.daemon.daemon import Daemon
-from traind.daemon.run import Run
+from traind.daemon.lead.commands import Commands
+from traind.daemon.lead.run import Run
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
 

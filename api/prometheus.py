@@ -11,8 +11,7 @@ from prometheus_client.registry import Collector
 
 from traind import __version__
 from traind.core.journal import FailureKind
-from traind.daemon.run import State
-from traind.daemon.status import Status
+from traind.daemon.records.status import State, Status
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -18,10 +18,11 @@ from traind.api.views import Checkpoints, LearningRates, MetricHistory, Probes, 
 from traind.core.errors import BusyError
 from traind.core.journal import Command
 from traind.core.rundir import daemon_id
-from traind.daemon.commands import Commands
-from traind.daemon.events import EventKind
-from traind.daemon.run import Run
-from traind.daemon.status import Number, Status, live_status
+from traind.daemon.lead.commands import Commands
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.status import live_status
+from traind.daemon.records.events import EventKind
+from traind.daemon.records.status import Number, Status
 
 _LARGEST_STEP = 2**62
 _READ_ERRORS = {401: "Beyond loopback, reading needs the token.", 422: "A parameter is invalid."}

@@ -22,12 +22,12 @@ from traind.core.config.loading import Config
 from traind.core.files import write_file
 from traind.core.rundir import RunDirectory
 from traind.daemon.cluster.peer import Answerer
-from traind.daemon.cluster.place import find_place
-from traind.daemon.commands import Commands
 from traind.daemon.daemon import Daemon
-from traind.daemon.departure import Departure
+from traind.daemon.lead.commands import Commands
+from traind.daemon.lead.run import Run
+from traind.daemon.node.identity import find_place
 from traind.daemon.notices import watch_notices
-from traind.daemon.run import Run
+from traind.daemon.notices.departure import Departure
 from traind.daemon.systemd import notify_systemd
 
 log = logging.getLogger("traind")

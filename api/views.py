@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from traind.core import documents
 from traind.core.probes import Probe, ProbeSet, probe_key, stored_probes
-from traind.daemon.records import Records
-from traind.daemon.status import CheckpointRecord, Number, Status
+from traind.daemon.records.records import Records
+from traind.daemon.records.status import CheckpointRecord, Number, Status
 
 
 class LearningRates(BaseModel):

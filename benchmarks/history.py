@@ -25,7 +25,7 @@ from rich.table import Table
 from traind.core.journal import Pause
 from traind.core.rundir import RunDirectory
 from traind.core.store import open_store
-from traind.daemon.records import Records
+from traind.daemon.records.records import Records
 
 SIZES = (1_000_000, 10_000_000)
 ROUNDS = 101

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from traind.cli import text
-from traind.daemon.run import Run
+from traind.daemon.lead.run import Run
 
 log = logging.getLogger("traind")
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from traind.core import process
 from traind.core.config.loading import load_config
 from traind.core.manifest import Manifest
-from traind.daemon.run import Run
+from traind.daemon.lead.run import Run
 
 Fault = Literal["preemption", "killed rank", "killed daemon"]
 

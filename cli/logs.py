@@ -9,7 +9,7 @@ from traind.api.client import Client
 from traind.api.connection import Connection
 from traind.cli import text
 from traind.core.errors import UsageError
-from traind.daemon.events import Event
+from traind.daemon.records.events import Event
 
 _POLL_SECONDS = 0.2
 

@@ -12,8 +12,8 @@ from traind.cli.stored import choose_checkpoint
 from traind.core.catalog import read_manifest
 from traind.core.config.loading import load_config
 from traind.core.errors import UsageError
-from traind.daemon.records import find_records
-from traind.daemon.status import json_float
+from traind.daemon.records.opening import find_records
+from traind.daemon.records.status import json_float
 
 
 def show_evaluation(

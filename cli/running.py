@@ -21,8 +21,8 @@ from traind.core import process
 from traind.core.config.loading import Config
 from traind.core.errors import EXIT_FAILED, EXIT_PREEMPTED, TraindError
 from traind.daemon.daemon import Daemon
-from traind.daemon.departure import Departure
-from traind.daemon.run import Run
+from traind.daemon.lead.run import Run
+from traind.daemon.notices.departure import Departure
 
 log = logging.getLogger("traind")
 

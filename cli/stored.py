@@ -6,7 +6,7 @@ from traind.cli import text
 from traind.core.catalog import Catalog, Checkpoint, commit_order, verify_checkpoint
 from traind.core.errors import DamageError, TraindError, UsageError
 from traind.core.retention import is_best
-from traind.daemon.records import read_records
+from traind.daemon.records.opening import read_records
 
 _EXPORT_SUFFIXES = (".safetensors", ".pt", ".pth")
 

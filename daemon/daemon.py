@@ -15,20 +15,21 @@ from traind.core.rundir import Address, RunDirectory, StoreLink, daemon_id
 from traind.core.store import open_store
 from traind.daemon.cluster.election import Election, Ended, Follow, Lead
 from traind.daemon.cluster.follower import Follower
-from traind.daemon.cluster.gate import Gate
 from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Peer
-from traind.daemon.cluster.place import Place
 from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
-from traind.daemon.commands import Commands
-from traind.daemon.departure import Departure
-from traind.daemon.events import Level
-from traind.daemon.leader import Leader
+from traind.daemon.lead.commands import Commands
+from traind.daemon.lead.followers import Gate
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.status import live_status
+from traind.daemon.lead.supervisor import Supervisor
 from traind.daemon.log_tap import tapping_log
-from traind.daemon.node import Node
-from traind.daemon.records import Records, open_records
-from traind.daemon.run import Run
-from traind.daemon.status import live_status
-from traind.daemon.supervisor import Supervisor
+from traind.daemon.node.identity import Place
+from traind.daemon.node.node import Node
+from traind.daemon.notices.departure import Departure
+from traind.daemon.records.events import Level
+from traind.daemon.records.opening import open_records
+from traind.daemon.records.records import Records
 from traind.daemon.webhook import call_webhook
 
 log = logging.getLogger("traind")

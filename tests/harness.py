@@ -19,7 +19,7 @@ import torch
 import yaml
 
 from traind.api.connection import StoredRun
-from traind.daemon.records import read_records
+from traind.daemon.records.opening import read_records
 from traind.trainer.export import export_weights
 
 TRAIND = str(Path(sys.executable).with_name("traind"))

@@ -7,7 +7,7 @@ import torch
 
 from tests.harness import assert_same_run
 from traind.core.catalog import read_manifest
-from traind.daemon.records import read_records
+from traind.daemon.records.opening import read_records
 from traind.trainer.snapshot.shards import Snapshot  # stock, and importable on any torch
 
 RESTLESS = {"model._target_": "extras.Restless", "ema.decay": 0.9, "train.max_steps": 6}

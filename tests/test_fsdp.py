@@ -10,7 +10,7 @@ import toy
 from tests.harness import RANDOM, assert_same_run, assert_same_weights, needs_fsdp, slow
 from tests.plain_loop import train_by_hand
 from traind.core.catalog import read_manifest
-from traind.daemon.records import read_records
+from traind.daemon.records.opening import read_records
 from traind.trainer.snapshot.restore import SavedCheckpoint
 
 pytestmark = needs_fsdp

@@ -7,7 +7,7 @@ import toy
 from tests.harness import RANDOM, assert_same_run, assert_same_weights, needs_fsdp, slow
 from tests.plain_loop import train_by_hand
 from traind.core.journal import UsesDevice
-from traind.daemon.records import read_records, run_apart
+from traind.daemon.records.opening import read_records, run_apart
 
 gpu = pytest.mark.gpu
 FUSED = {"optimizer": {"_target_": "torch.optim.AdamW", "lr": 0.01, "fused": True}}

@@ -21,7 +21,7 @@ from traind.core.config.reader import dotted
 from traind.core.config.references import RUN_VALUES
 from traind.core.manifest import Reason
 from traind.core.rundir import TOKEN_VARIABLE, Address
-from traind.daemon.events import Event
+from traind.daemon.records.events import Event
 from traind.trainer.features.hooks import EVENTS, Context
 from traind.trainer.inspection import ModelReport, ModuleReport
 

@@ -13,7 +13,7 @@ from traind.core.store import Store
 from traind.daemon.cluster import wire
 from traind.daemon.cluster.lease import Lease, Term, Vigil, newest_term
 from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT
-from traind.daemon.cluster.place import Place, listen
+from traind.daemon.node.identity import Place, listen
 
 log = logging.getLogger("traind")
 

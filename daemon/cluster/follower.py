@@ -11,10 +11,10 @@ from traind.core.errors import EXIT_PREEMPTED, UsageError
 from traind.daemon.cluster import protocol as p
 from traind.daemon.cluster.peer import Emit, Peer
 from traind.daemon.cluster.wire import Wire
-from traind.daemon.departure import Departure
-from traind.daemon.link import ChildDied
-from traind.daemon.node import Node
-from traind.daemon.slots import available_memory
+from traind.daemon.node.link import ChildDied
+from traind.daemon.node.memory import available_memory
+from traind.daemon.node.node import Node
+from traind.daemon.notices.departure import Departure
 
 log = logging.getLogger("traind")
 

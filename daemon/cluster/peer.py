@@ -10,7 +10,7 @@ from typing import Any
 from traind.core.errors import TraindError
 from traind.daemon.cluster.protocol import Call, Cancel, Part, Reply, Taken
 from traind.daemon.cluster.wire import Wire
-from traind.daemon.link import ChildDied
+from traind.daemon.node.link import ChildDied
 
 log = logging.getLogger("traind")
 

@@ -7,7 +7,6 @@ from traind.core.config.loading import Config
 from traind.core.config.reader import dotted
 from traind.core.config.references import leaves
 from traind.core.journal import Outcome
-from traind.core.messages import Meeting, Plan
 from traind.core.rundir import Address
 
 _KEYS_OF_A_NODE = (
@@ -72,25 +71,6 @@ class HttpRequest:
 
     scope: dict[str, Any]
     body: bytes
-
-
-# The leader to any node, its own included. `Write` is among these too.
-
-
-@dataclass(frozen=True)
-class StartRanks:
-    plan: Plan
-    meeting: Meeting
-
-
-@dataclass(frozen=True)
-class CollectStacks:
-    pass
-
-
-@dataclass(frozen=True)
-class EndRanks:
-    """On its answer the ranks' last messages are in, and none can touch a buffer."""
 
 
 # The leader to a follower

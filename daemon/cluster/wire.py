@@ -26,6 +26,7 @@ _MESSAGE_MODULES = (
     "traind.core.rundir",
     "traind.core.steering",
     "traind.daemon.cluster.protocol",
+    "traind.daemon.node.requests",
 )
 
 

@@ -1,4 +1,8 @@
-"""Watches for warnings that this machine is about to go. Each drains the run, as SIGTERM does."""
+"""Watches for warnings that this machine is about to go. Each drains the run, as SIGTERM does.
+
+The watchers read a clock, a file or a cloud's metadata service, and only report what they see.
+`Departure` remembers the first notice. Nothing here touches the ranks or the store.
+"""
 
 import asyncio
 import logging

@@ -10,8 +10,8 @@ from traind.core.messages import Write
 from traind.core.store import FolderStore
 from traind.daemon.cluster import wire
 from traind.daemon.cluster.lease import Lease, Term, Vigil, newest_term
-from traind.daemon.cluster.place import find_place
 from traind.daemon.cluster.roster import Member, Roster
+from traind.daemon.node.identity import find_place
 
 CONFIG = "model: {_target_: m}\ndata: {train: {_target_: d}, batch_size: 1}\ntrain: {epochs: 1}\n"
 TERM = Term(daemon="0" * 16, node="a", address="127.0.0.1", port=1, has_quorum=True)

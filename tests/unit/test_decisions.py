@@ -10,10 +10,16 @@ from traind.core.journal import Diversion
 from traind.core.messages import Staged
 from traind.core.progress import Progress
 from traind.core.steering import Detour
-from traind.daemon.accounting import Goodput
-from traind.daemon.policies import Restarts, SnapshotClock, Watchdog
-from traind.daemon.rollback import plan_rollback, rollback_reach
-from traind.daemon.slots import Slots, available_memory, fits_in_memory
+from traind.daemon.lead.accounting import Goodput
+from traind.daemon.lead.policies import (
+    Restarts,
+    SnapshotClock,
+    Watchdog,
+    plan_rollback,
+    rollback_reach,
+)
+from traind.daemon.lead.slots import Slots, fits_in_memory
+from traind.daemon.node.memory import available_memory
 from traind.trainer.data.batching import EvenBatches, share
 
 

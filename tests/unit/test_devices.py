@@ -14,7 +14,7 @@ import toy
 from tests.harness import PLAIN
 from traind.core.errors import DeviceError
 from traind.core.files import memory_file
-from traind.daemon.policies import Watchdog
+from traind.daemon.lead.policies import Watchdog
 from traind.trainer import platform
 from traind.trainer.group import _refuse_mixed_devices
 from traind.trainer.optimization import Optimization, Schedule

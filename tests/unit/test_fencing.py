@@ -12,9 +12,9 @@ from traind.core.manifest import Manifest, Origin
 from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
 from traind.core.store import FolderStore
-from traind.daemon.curation import go_back
-from traind.daemon.records import Records
-from traind.daemon.records import open_records as open_for_leader
+from traind.daemon.records.checkpoints import go_back
+from traind.daemon.records.opening import open_records as open_for_leader
+from traind.daemon.records.records import Records
 
 
 @pytest.fixture

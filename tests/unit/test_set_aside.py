@@ -14,9 +14,14 @@ from traind.core.progress import Progress
 from traind.core.rundir import Address, RunDirectory
 from traind.core.steering import Detour
 from traind.core.store import FolderStore
-from traind.daemon.accounting import Goodput
-from traind.daemon.curation import curate_stored, find_checkpoint, go_back, restore_curves
-from traind.daemon.records import Records
+from traind.daemon.lead.accounting import Goodput
+from traind.daemon.records.checkpoints import (
+    curate_stored,
+    find_checkpoint,
+    go_back,
+    restore_curves,
+)
+from traind.daemon.records.records import Records
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from traind.daemon.cluster import wire
 from traind.daemon.cluster.lease import Lease
 from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Emit, Peer
 from traind.daemon.cluster.roster import Member
-from traind.daemon.leader import Leader
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.status import live_status
 from traind.daemon.log_tap import tapping_log
-from traind.daemon.run import Run
-from traind.daemon.status import live_status
 
 log = logging.getLogger("traind")
 

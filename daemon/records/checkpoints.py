@@ -15,7 +15,8 @@ from traind.core.errors import (
 )
 from traind.core.journal import Command, CommandEnded, CommandKind, End, Pin, Rollback, now
 from traind.daemon.history.segments import points_as_of
-from traind.daemon.records import Records, read_records, run_apart
+from traind.daemon.records.opening import read_records, run_apart
+from traind.daemon.records.records import Records
 
 
 def find_checkpoint(records: Records, identifier: str) -> Checkpoint:

@@ -1,17 +1,18 @@
 """What a run looks like from outside, whether or not a daemon is running it."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, Field, PlainSerializer
 
 from traind.core.catalog import Checkpoint
-from traind.core.journal import Failure
+from traind.core.journal import Failure, Outcome
 from traind.core.progress import Progress
-from traind.daemon.accounting import Goodput
-from traind.daemon.records import Records
-from traind.daemon.run import Run, State
+from traind.daemon.records.records import Records
 
+Phase = Literal["starting", "running", "paused", "recovering"]
+State = Literal[Phase, "draining", Outcome]
+Activity = Literal["useful", "blocked", "replayed", "recovering", "paused", "starting"]
 JsonFloat = float | Literal["NaN", "Infinity", "-Infinity"]
 
 
@@ -114,27 +115,6 @@ class Status(BaseModel):
     last_error: Failure | None
 
 
-def live_status(run: Run) -> Status:
-    totals = run.goodput.totals()
-    status = _status(run.records, run.state, run.progress, run.restarts, totals, run.last_error)
-    roster = run.roster
-    hosts = [member.name for member in roster.crew for _ in range(member.ranks)]
-    status.workers = [
-        Worker(rank=rank, host=hosts[rank], pid=pid) for rank, pid in sorted(run.workers.items())
-    ]
-    status.nodes = [
-        NodeRecord(
-            name=m.name, leads=m is roster.own, trains=bool(run.workers) and m in roster.crew
-        )
-        for m in roster.members
-    ]
-    if run.state == "running" and (rates := run.throughput.rates()):
-        status.throughput = Rates(steps_per_second=rates[0], samples_per_second=rates[1])
-        if run.progress.total_steps:
-            status.eta_seconds = max(0, run.progress.total_steps - run.progress.step) / rates[0]
-    return status
-
-
 def stored_status(records: Records) -> Status:
     """The run as the next daemon would find it. One whose daemon was killed counts as preempted."""
     newest, end = records.catalog.newest, records.last_end
@@ -142,13 +122,13 @@ def stored_status(records: Records) -> Status:
     state: State = end.state if end else "finished" if progress.finished else "preempted"
     if state == "preempted" and records.journal.pause:
         state = "paused"
-    totals = Goodput(records.goodput, clock=lambda: 0.0).totals()
-    return _status(
+    totals = dict.fromkeys(get_args(Activity), 0.0) | records.goodput
+    return status_of(
         records, state, progress, end.restarts if end else 0, totals, end.error if end else None
     )
 
 
-def _status(
+def status_of(
     records: Records,
     state: State,
     progress: Progress,

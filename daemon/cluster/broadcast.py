@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Awaitable, Iterable, Sequence
 
 from traind.core.messages import Meeting, Plan
-from traind.daemon.cluster.place import listen
-from traind.daemon.cluster.protocol import StartRanks
 from traind.daemon.cluster.roster import Member
-from traind.daemon.node import Node
+from traind.daemon.node.identity import listen
+from traind.daemon.node.node import Node
+from traind.daemon.node.requests import StartRanks
 
 
 async def ask_all(crew: Sequence[Member], request: object) -> list[object]:

@@ -18,13 +18,14 @@ from traind.core.messages import (
     Staged,
 )
 from traind.core.steering import Place
-from traind.daemon.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
 from traind.daemon.cluster.roster import Member
-from traind.daemon.node import Node
-from traind.daemon.orders import Answer, Orders
-from traind.daemon.policies import SnapshotClock
-from traind.daemon.run import Run
-from traind.daemon.slots import Slots, available_memory, fits_in_memory
+from traind.daemon.lead.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
+from traind.daemon.lead.orders import Answer, Orders
+from traind.daemon.lead.policies import SnapshotClock
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.slots import Slots, fits_in_memory
+from traind.daemon.node.memory import available_memory
+from traind.daemon.node.node import Node
 
 log = logging.getLogger("traind")
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from traind.core import process
 from traind.core.config.loading import Config
 from traind.core.messages import Launch, StartWriter, Write
-from traind.daemon.cluster.place import Place
-from traind.daemon.cluster.protocol import CollectStacks, EndRanks, StartRanks
-from traind.daemon.forker import Forker
-from traind.daemon.link import ReplyLink
-from traind.daemon.ranks import Ranks
-from traind.daemon.slots import create_buffers
+from traind.daemon.node.forker import Forker
+from traind.daemon.node.identity import Place
+from traind.daemon.node.link import ReplyLink
+from traind.daemon.node.memory import create_buffers
+from traind.daemon.node.ranks import Ranks
+from traind.daemon.node.requests import CollectStacks, EndRanks, StartRanks
 
 
 class Node:

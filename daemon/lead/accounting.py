@@ -3,9 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Literal, get_args
+from typing import get_args
 
-Activity = Literal["useful", "blocked", "replayed", "recovering", "paused", "starting"]
+from traind.daemon.records.status import Activity
 
 _WINDOW_SECONDS = 30.0
 _WINDOW_SPACING_SECONDS = 0.1

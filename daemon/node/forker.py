@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from traind.core import process
 from traind.core.channel import Channel
 from traind.core.messages import Forked, Launch, StartWriter, Warm
-from traind.daemon.link import ChildDied, ReplyLink
-from traind.daemon.output import Output
+from traind.daemon.node.link import ChildDied, ReplyLink
+from traind.daemon.node.output import Output
 
 _EXIT_SECONDS = 5.0
 

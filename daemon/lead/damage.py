@@ -2,7 +2,7 @@
 
 from traind.core.catalog import Checkpoint, verify_checkpoint
 from traind.core.errors import DamageError, StoreError
-from traind.daemon.run import Run
+from traind.daemon.lead.run import Run
 
 
 async def is_intact(run: Run, checkpoint: Checkpoint) -> bool:

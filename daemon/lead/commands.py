@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from traind.core.errors import BusyError, ConflictError, TraindError
 from traind.core.journal import Command, CommandEnded, CommandKind, Pause, Resume, now
-from traind.daemon import curation
-from traind.daemon.orders import EVALUATION_NEEDS_THE_DEVICE, Answer, Orders
-from traind.daemon.run import ReturnWish, Run
+from traind.daemon.lead.orders import EVALUATION_NEEDS_THE_DEVICE, Answer, Orders
+from traind.daemon.lead.run import ReturnWish, Run
+from traind.daemon.records import checkpoints
 
 log = logging.getLogger("traind")
 
@@ -93,8 +93,8 @@ class Commands:
     def rollback(self, identifier: str) -> Command:
         run = self._run
         self._refuse_if_ending("roll back")
-        target = curation.find_checkpoint(run.records, identifier)
-        curation.abandoned_by(run.records, target)
+        target = checkpoints.find_checkpoint(run.records, identifier)
+        checkpoints.abandoned_by(run.records, target)
         if run.wanted_return:
             raise ConflictError("cannot roll back: another rollback is under way")
         run.wanted_return = ReturnWish(target)
@@ -102,10 +102,10 @@ class Commands:
 
     def pin(self, identifier: str, pinned: bool) -> Command:
         self._refuse_if_ending("pin a checkpoint")
-        target = curation.find_checkpoint(self._run.records, identifier)
+        target = checkpoints.find_checkpoint(self._run.records, identifier)
 
         async def effect() -> _Effect:
-            await curation.pin(self._run.records, target, pinned)
+            await checkpoints.pin(self._run.records, target, pinned)
             await self._make_durable()
             return _Effect(target.progress.step)
 
@@ -179,7 +179,7 @@ class Commands:
     async def _returned(self, wish: ReturnWish) -> _Effect:
         run = self._run
         try:
-            await curation.check_intact(run.records, wish.target)
+            await checkpoints.check_intact(run.records, wish.target)
         except TraindError:
             run.wanted_return = None
             raise

@@ -13,9 +13,9 @@ import psutil
 from traind.core import process
 from traind.core.files import memory_file
 from traind.core.messages import Launch, LauncherDied, RankExited, RankFiles, Started
-from traind.daemon.forker import Forker
-from traind.daemon.link import Link
-from traind.daemon.output import Output
+from traind.daemon.node.forker import Forker
+from traind.daemon.node.link import Link
+from traind.daemon.node.output import Output
 
 _STACK_SECONDS = 2.0
 _DEATH_SECONDS = 30.0

@@ -13,19 +13,17 @@ from traind.core.errors import TraindError, well_formed
 from traind.core.journal import Failure, FailureKind, Outcome, now
 from traind.core.manifest import Manifest
 from traind.core.progress import Progress
-from traind.daemon.accounting import Goodput, Throughput
 from traind.daemon.cluster.roster import Member, Roster
-from traind.daemon.departure import Departure
-from traind.daemon.node import Node
-from traind.daemon.records import Records
-from traind.daemon.tensorboard import TensorBoard
+from traind.daemon.lead.accounting import Goodput, Throughput
+from traind.daemon.node.node import Node
+from traind.daemon.notices.departure import Departure
+from traind.daemon.records.records import Records
+from traind.daemon.records.status import Phase, State
+from traind.daemon.records.tensorboard import TensorBoard
 
 log = logging.getLogger("traind")
 
 _OUTAGE_SECONDS = 3.0
-
-Phase = Literal["starting", "running", "paused", "recovering"]
-State = Literal[Phase, "draining", Outcome]
 
 
 @dataclass

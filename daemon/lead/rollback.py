@@ -5,11 +5,11 @@ from traind.core.errors import StoreError, TraindError
 from traind.core.journal import Diversion
 from traind.core.messages import Diverged
 from traind.core.retention import BASE_SPACING, furthest_first
-from traind.daemon.curation import go_back
-from traind.daemon.damage import is_intact
-from traind.daemon.leader import Leader
-from traind.daemon.rollback import plan_rollback
-from traind.daemon.run import Run
+from traind.daemon.lead.damage import is_intact
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.policies import plan_rollback
+from traind.daemon.lead.run import Run
+from traind.daemon.records.checkpoints import go_back
 
 
 async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:

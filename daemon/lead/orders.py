@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from traind.core.errors import TraindError
 from traind.core.manifest import Reason
 from traind.core.messages import STAGING_ACTIONS, Action, Order
-from traind.daemon.checkpointer import Saving
+from traind.daemon.lead.checkpointer import Saving
 
 EVALUATION_NEEDS_THE_DEVICE = "cannot evaluate: the pause has freed the device"
 

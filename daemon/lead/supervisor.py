@@ -24,14 +24,14 @@ from traind.core.journal import (
 )
 from traind.core.messages import Diverged, FromCheckpoint, Plan
 from traind.core.progress import Progress
-from traind.daemon.attempt import Attempt, Broke
-from traind.daemon.curation import restore_curves
-from traind.daemon.damage import is_intact, note_damage
-from traind.daemon.divergence import roll_back
-from traind.daemon.leader import Leader
-from traind.daemon.policies import Restarts
-from traind.daemon.run import Run
-from traind.daemon.staffing import Staffing
+from traind.daemon.lead.attempt import Attempt, Broke
+from traind.daemon.lead.between_attempts import Staffing
+from traind.daemon.lead.damage import is_intact, note_damage
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.policies import Restarts
+from traind.daemon.lead.rollback import roll_back
+from traind.daemon.lead.run import Run
+from traind.daemon.records.checkpoints import restore_curves
 
 log = logging.getLogger("traind")
 

@@ -9,11 +9,11 @@ from traind.core.journal import FencedError
 from traind.core.progress import Progress
 from traind.core.steering import place_of
 from traind.daemon.cluster.roster import Member
-from traind.daemon.curation import go_back
-from traind.daemon.leader import Leader
-from traind.daemon.link import ChildDied
-from traind.daemon.orders import EVALUATION_NEEDS_THE_DEVICE
-from traind.daemon.run import ReturnWish, Run
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.orders import EVALUATION_NEEDS_THE_DEVICE
+from traind.daemon.lead.run import ReturnWish, Run
+from traind.daemon.node.link import ChildDied
+from traind.daemon.records.checkpoints import go_back
 
 log = logging.getLogger("traind")
 

@@ -12,12 +12,12 @@ from traind.core.errors import START_ANEW
 from traind.core.journal import Pause, UsesDevice
 from traind.core.manifest import Reason
 from traind.core.progress import Progress
-from traind.daemon.cluster.protocol import CollectStacks, EndRanks
-from traind.daemon.crew import ask_all, start_ranks
-from traind.daemon.leader import Leader
-from traind.daemon.link import ChildDied
-from traind.daemon.policies import Watchdog
-from traind.daemon.run import Run
+from traind.daemon.cluster.broadcast import ask_all, start_ranks
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.policies import Watchdog
+from traind.daemon.lead.run import Run
+from traind.daemon.node.link import ChildDied
+from traind.daemon.node.requests import CollectStacks, EndRanks
 
 log = logging.getLogger("traind")
 

@@ -13,12 +13,12 @@ from traind.core.journal import FencedError, now
 from traind.core.manifest import Manifest, Reason, merge_shards, verify_sizes
 from traind.core.messages import Staged, Write, WriteFailed, Written
 from traind.core.progress import Progress
-from traind.daemon.crew import ask_all
-from traind.daemon.link import ChildDied
-from traind.daemon.reuse import Reuse
-from traind.daemon.rollback import rollback_reach
-from traind.daemon.run import Run
-from traind.daemon.slots import Slots
+from traind.daemon.cluster.broadcast import ask_all
+from traind.daemon.lead.policies import rollback_reach
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.slots import Slots
+from traind.daemon.node.link import ChildDied
+from traind.daemon.records.reuse import Reuse
 
 log = logging.getLogger("traind")
 

@@ -1,0 +1,21 @@
+"""What the leader asks of any node, its own included."""
+
+from dataclasses import dataclass
+
+from traind.core.messages import Meeting, Plan
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    plan: Plan
+    meeting: Meeting
+
+
+@dataclass(frozen=True)
+class CollectStacks:
+    pass
+
+
+@dataclass(frozen=True)
+class EndRanks:
+    """On its answer the ranks' last messages are in, and none can touch a buffer."""
