@@ -10,7 +10,7 @@ from traind.api.connection import Connection, Json, Reader, StoredRun, find_daem
 from traind.api.views import Checkpoints, LearningRates, MetricHistory
 from traind.core.errors import TraindError, UnreachableError
 from traind.core.journal import Command
-from traind.daemon.records.checkpoints import curate_stored
+from traind.daemon.records.checkpoints import command_without_daemon
 from traind.daemon.records.events import Event, EventKind
 from traind.daemon.records.status import CheckpointRecord, Status
 
@@ -123,7 +123,7 @@ class Client:
     ) -> Command | None:
         if find_daemon(self._target, self._token):
             return None
-        return curate_stored(Path(self._target), kind, checkpoint)
+        return command_without_daemon(Path(self._target), kind, checkpoint)
 
 
 def _segment(identifier: str) -> str:

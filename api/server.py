@@ -25,7 +25,7 @@ from traind.daemon.cluster.peer import Answerer
 from traind.daemon.daemon import Daemon
 from traind.daemon.lead.commands import Commands
 from traind.daemon.lead.run import Run
-from traind.daemon.node.identity import find_place
+from traind.daemon.node.identity import find_identity
 from traind.daemon.notices import watch_notices
 from traind.daemon.notices.departure import Departure
 from traind.daemon.systemd import notify_systemd
@@ -52,14 +52,14 @@ class Observer(Protocol):
 
 async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -> int:
     """Returns the exit code."""
-    place = find_place(config)
+    identity = find_identity(config)
     process.allow_many_files()
-    directory = RunDirectory(config.run_dir, place.name)
-    with directory.locked(place.is_alone), _listen(config) as listener:
+    directory = RunDirectory(config.run_dir, identity.name)
+    with directory.locked(identity.is_alone), _listen(config) as listener:
         host, port = listener.getsockname()[:2]
         tls = _set_up_tls(config, directory)
         url = _url("https" if tls else "http", host, port)
-        daemon = Daemon(config, place, directory, url, accept_changes)
+        daemon = Daemon(config, identity, directory, url, accept_changes)
         front = Front(daemon)
         settings = uvicorn.Config(
             Dashboard(Guard(front, daemon.token, is_loopback(host))),

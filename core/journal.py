@@ -20,7 +20,7 @@ from traind.core import documents
 from traind.core.catalog import Catalog, commit_order
 from traind.core.errors import DamageError, TraindError
 from traind.core.manifest import DeviceKind
-from traind.core.steering import Detour, Place, Steering
+from traind.core.steering import DataSkip, Place, Steering
 from traind.core.store import Store
 
 FOLDER = "journal"
@@ -109,12 +109,13 @@ class Line(BaseModel):
     """The last segment of the metric history that the store had."""
 
 
-class Diversion(BaseModel):
+class AutoRollback(BaseModel):
     """The daemon's own rollback, after a divergence."""
 
     kind: Literal["divergence"] = "divergence"
     failed_step: int
-    detour: Detour
+    detour: DataSkip
+    """The data that the run leaves out from now on. Stored journals fix this member's name."""
     abandoned: list[str] = []
     """Only format version 1 gave checkpoints up here."""
     set_aside: list[str] = []
@@ -180,7 +181,7 @@ Decision = (
     | UsesDevice
     | Pause
     | Resume
-    | Diversion
+    | AutoRollback
     | Rollback
     | LostEntries
     | Rescale
@@ -209,7 +210,7 @@ class _SetAside:
 
     line: Line
     steering: Steering
-    diversions: list[Diversion]
+    auto_rollbacks: list[AutoRollback]
 
 
 class Journal:
@@ -219,14 +220,14 @@ class Journal:
         self._store = store
         self._daemon = secrets.token_hex(8)
         self._unwritten: deque[Entry] = deque()
-        self.outer_fence: Callable[[], None] = lambda: None
+        self.check_lease: Callable[[], None] = lambda: None
         """Raises `FencedError` when this daemon no longer leads its cluster."""
         self.entries: list[Entry] = []
         self.pause: Pause | None = None
         """The pause that is in force."""
         self.device: DeviceKind | None = None
         self.steering = Steering()
-        self.diversions: list[Diversion] = []
+        self.auto_rollbacks: list[AutoRollback] = []
         self.pins: frozenset[str] = frozenset()
         self.last_end: End | None = None
         """How the last daemon ended, unless it was killed."""
@@ -279,12 +280,12 @@ class Journal:
                 self.device = event.device
             case Pause() | Resume():
                 self.pause = event if isinstance(event, Pause) else None
-            case Diversion():
+            case AutoRollback():
                 self._abandoned.update(event.abandoned)
                 self._put_aside(event.set_aside, event.line)
-                self.diversions = [*self.diversions, event]
+                self.auto_rollbacks = [*self.auto_rollbacks, event]
                 self.known_checkpoint = self.last_return = None
-                self.steering = self.steering.diverted(event.detour)
+                self.steering = self.steering.skipping(event.detour)
             case Rollback():
                 self._return(event)
             case LostEntries():
@@ -302,11 +303,11 @@ class Journal:
                 self.pause = None if event.state == "finished" else self.pause
 
     def _put_aside(self, identifiers: Iterable[str], line: Line) -> None:
-        memory = _SetAside(line, self.steering, self.diversions)
+        memory = _SetAside(line, self.steering, self.auto_rollbacks)
         self.set_aside.update(dict.fromkeys(identifiers, memory))
 
     def _return(self, event: Rollback) -> None:
-        now = _SetAside(event.line, self.steering, self.diversions)
+        now = _SetAside(event.line, self.steering, self.auto_rollbacks)
         then = self.set_aside.get(event.checkpoint, now)
         order = commit_order(event.checkpoint)
         ancestors = {each for each in then.line.checkpoints if commit_order(each) <= order}
@@ -317,10 +318,12 @@ class Journal:
 
         steering = then.steering.returned(event.step, event.lr_scale)
         if event.undoes_detours:  # a scale that the user has set meanwhile stays
-            detours = tuple(detour for detour in steering.detours if detour.step < event.step)
-            steering = replace(steering, detours=detours, scales=now.steering.scales)
+            skips = tuple(skip for skip in steering.skips if skip.step < event.step)
+            steering = replace(steering, skips=skips, scales=now.steering.scales)
         self.steering = steering
-        self.diversions = [each for each in then.diversions if each.detour in steering.detours]
+        self.auto_rollbacks = [
+            each for each in then.auto_rollbacks if each.detour in steering.skips
+        ]
         takes_up_line = event.undoes_detours or then is not now
         self.last_return = (event, then.line.history) if takes_up_line else None
 
@@ -341,7 +344,7 @@ class Journal:
     def flush(self) -> None:
         """Make all entries durable, and raise `FencedError` if another daemon has taken over."""
         if self._unwritten:
-            self.outer_fence()
+            self.check_lease()
             self._check_store()
         while self._unwritten:
             data = documents.encode(self._unwritten[0])
@@ -357,7 +360,7 @@ class Journal:
 
     def check_fence(self) -> None:
         """It only reads, so it works on a full disk."""
-        self.outer_fence()
+        self.check_lease()
         self._check_store()
         try:
             found = self._store.get(self._next_key)

@@ -13,7 +13,7 @@ def place_of(progress: Progress) -> Place:
 
 
 @dataclass(frozen=True)
-class Detour:
+class DataSkip:
     """What a rollback decided: from `step` on, pass over all data before this place."""
 
     step: int
@@ -30,7 +30,7 @@ class Steering:
     scales: tuple[tuple[int, float], ...] = ()
     """From which step on the learning rate is multiplied by what, in order."""
     evaluations: frozenset[Place] = frozenset()
-    detours: tuple[Detour, ...] = ()
+    skips: tuple[DataSkip, ...] = ()
 
     def scale_at(self, step: int) -> float:
         """For the update after `step` completed ones."""
@@ -38,7 +38,7 @@ class Steering:
 
     def leaves_out(self, progress: Progress) -> bool:
         """Whether a rollback has decided to pass over the batch that comes next."""
-        return any(detour.covers(progress) for detour in self.detours)
+        return any(skip.covers(progress) for skip in self.skips)
 
     def scaled(self, step: int, scale: float) -> "Steering":
         """It holds from here on, also over one that a replay has yet to reach."""
@@ -48,13 +48,13 @@ class Steering:
     def evaluated(self, place: Place) -> "Steering":
         return replace(self, evaluations=self.evaluations | {place})
 
-    def diverted(self, detour: Detour) -> "Steering":
-        return replace(self, detours=(*self.detours, detour))
+    def skipping(self, skip: DataSkip) -> "Steering":
+        return replace(self, skips=(*self.skips, skip))
 
     def returned(self, step: int, scale: float) -> "Steering":
         """Without what was decided after a checkpoint of this step and scale."""
         return Steering(
             self.scaled(step, scale).scales,
             frozenset(place for place in self.evaluations if place[0] < step),
-            tuple(detour for detour in self.detours if detour.step <= step),
+            tuple(skip for skip in self.skips if skip.step <= step),
         )

@@ -18,13 +18,13 @@ from traind.daemon.cluster.follower import Follower
 from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Peer
 from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
 from traind.daemon.lead.commands import Commands
-from traind.daemon.lead.followers import Gate
+from traind.daemon.lead.followers import Followers
 from traind.daemon.lead.leader import Leader
 from traind.daemon.lead.run import Run
 from traind.daemon.lead.status import live_status
 from traind.daemon.lead.supervisor import Supervisor
 from traind.daemon.log_tap import tapping_log
-from traind.daemon.node.identity import Place
+from traind.daemon.node.identity import NodeIdentity
 from traind.daemon.node.node import Node
 from traind.daemon.notices.departure import Departure
 from traind.daemon.records.events import Level
@@ -43,12 +43,17 @@ OnLead = Callable[[Run, Commands], Answerer]
 
 class Daemon:
     def __init__(
-        self, config: Config, place: Place, directory: RunDirectory, url: str, accept_changes: bool
+        self,
+        config: Config,
+        identity: NodeIdentity,
+        directory: RunDirectory,
+        url: str,
+        accept_changes: bool,
     ) -> None:
         self.config, self.directory = config, directory
-        self._place, self._url, self._accept_changes = place, url, accept_changes
+        self._identity, self._url, self._accept_changes = identity, url, accept_changes
         self._store = config.store or directory.default_store
-        self._node = Node(config, place, self._store)
+        self._node = Node(config, identity, self._store)
         self._commands: Commands | None = None
         self.token = _writing(directory.ensure_token)
         self.departure = Departure(config.settings.recovery.grace_seconds)
@@ -86,11 +91,11 @@ class Daemon:
     async def live(self, on_lead: OnLead) -> int:
         """Returns the exit code. `on_lead` gives what answers the followers' HTTP requests."""
         timeout = self.config.settings.cluster.node_timeout_seconds
-        election = Election(open_store(self._store), self._place, self.token, timeout)
+        election = Election(open_store(self._store), self._identity, self.token, timeout)
         code = None
         try:
             while code is None:
-                match None if self._place.is_alone else await self._unless_leaving(election):
+                match None if self._identity.is_alone else await self._unless_leaving(election):
                     case Ended(ended):
                         code = ended
                     case Follow() as follow:
@@ -109,7 +114,7 @@ class Daemon:
         is_old_news = outcome == "finished" and not self.has_begun
         if url and outcome and outcome != "stopped" and not is_old_news:
             status = live_status(run).model_dump() if run else self.pulse and self.pulse.status
-            await call_webhook(url, outcome, self._place.name, status or {})
+            await call_webhook(url, outcome, self._identity.name, status or {})
 
     async def _unless_leaving(self, election: Election) -> Lead | Follow | Ended:
         holding = asyncio.create_task(election.hold())
@@ -128,18 +133,20 @@ class Daemon:
         if records.is_empty and self.pulse and self.pulse.is_stored:
             raise StoreLostError(f"the store {self._store} has vanished. Bring it back to resume")
         if lead:
-            log.info("node %s leads", self._place.name)
-            records.journal.outer_fence = lead.lease.check
+            log.info("node %s leads", self._identity.name)
+            records.journal.check_lease = lead.lease.check
         run = Run(self.config, records, self._accept_changes, self._node, self.departure)
         leader = Leader(run, self._node)
         self.run, self._commands = run, Commands(run, leader.orders)
         serve_http = on_lead(run, self._commands)
         address = Address(self._url, os.getpid(), records.run_id, daemon_id())
         _writing(lambda: self.directory.publish(address, leads=True))
-        gate = None
+        followers = None
         if lead:
-            gate = Gate(run, leader, lead.lease, self.token, address, serve_http, self.checkpoint)
-            gate.open(lead.listener)
+            followers = Followers(
+                run, leader, lead.lease, self.token, address, serve_http, self.checkpoint
+            )
+            followers.open(lead.listener)
         with tapping_log(functools.partial(_note_line, run)):
             code = await Supervisor(run, leader).run()
             await self._commands.close()
@@ -147,8 +154,8 @@ class Daemon:
         run.is_over = True
         records.events.wake()
         starts_anew = run.outcome is None
-        if gate:
-            await gate.close(run.outcome, code)
+        if followers:
+            await followers.close(run.outcome, code)
         if starts_anew:
             self.run = self._commands = None
             await self._node.stand_down()
@@ -178,7 +185,7 @@ class Daemon:
             return None
 
     async def _follow(self, follow: Follow) -> int | None:
-        log.info("node %s follows %s", self._place.name, follow.leader)
+        log.info("node %s follows %s", self._identity.name, follow.leader)
         follower = Follower(follow.wire, follow.leader, self._node, self.departure, self._on_pulse)
         self.leader = follower.leader
         try:

@@ -12,23 +12,23 @@ from traind.daemon.node.node import Node
 from traind.daemon.node.requests import StartRanks
 
 
-async def ask_all(crew: Sequence[Member], request: object) -> list[object]:
+async def ask_all(nodes: Sequence[Member], request: object) -> list[object]:
     """Raises `ChildDied` if one cannot answer, but only when none is at work any more."""
-    return await _all(member.ask(request) for member in crew)
+    return await _all(member.ask(request) for member in nodes)
 
 
-async def start_ranks(crew: Sequence[Member], own: Node, plan: Plan) -> None:
-    """The first of the crew is this node. The others meet at two ports of its."""
-    address = own.place.address
-    firsts = [0, *itertools.accumulate(member.ranks for member in crew)]
+async def start_ranks(nodes: Sequence[Member], own: Node, plan: Plan) -> None:
+    """The first of them is this node. The others meet at two ports of its."""
+    address = own.identity.address
+    firsts = [0, *itertools.accumulate(member.ranks for member in nodes)]
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(listen(address)) for _ in range(2)]
         agents, ranks = (listener.getsockname()[1] for listener in listeners)
         first, *others = (
-            StartRanks(plan, Meeting(address, agents, ranks, index, len(crew), firsts[index]))
-            for index in range(len(crew))
+            StartRanks(plan, Meeting(address, agents, ranks, index, len(nodes), firsts[index]))
+            for index in range(len(nodes))
         )
-        asked = (member.ask(request) for member, request in zip(crew[1:], others, strict=True))
+        asked = (member.ask(request) for member, request in zip(nodes[1:], others, strict=True))
         await _all([own.start_ranks(first, listeners), *asked])
 
 

@@ -11,9 +11,9 @@ from traind.core.errors import TraindError, UsageError
 from traind.core.rundir import TOKEN_VARIABLE
 from traind.core.store import Store
 from traind.daemon.cluster import wire
-from traind.daemon.cluster.lease import Lease, Term, Vigil, newest_term
+from traind.daemon.cluster.lease import FailureDetector, Lease, Term, newest_term
 from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT
-from traind.daemon.node.identity import Place, listen
+from traind.daemon.node.identity import NodeIdentity, listen
 
 log = logging.getLogger("traind")
 
@@ -38,17 +38,17 @@ class Ended:
 
 
 class Election:
-    def __init__(self, store: Store, place: Place, token: str, timeout: float) -> None:
-        self._store, self._place, self._token, self._timeout = store, place, token, timeout
+    def __init__(self, store: Store, identity: NodeIdentity, token: str, timeout: float) -> None:
+        self._store, self._identity, self._token, self._timeout = store, identity, token, timeout
         self._has_read = False
         self._took_part = False
         self._said = ""
 
     async def hold(self) -> Lead | Follow | Ended:
-        vigil = Vigil(self._timeout)
+        detector = FailureDetector(self._timeout)
         while True:
             try:
-                if result := await self._try(vigil):
+                if result := await self._try(detector):
                     self._said = ""
                     return result
             except OSError as error:
@@ -58,7 +58,7 @@ class Election:
                 self._say(cause)
             await asyncio.sleep(self._timeout / BEATS_IN_A_TIMEOUT / 2)
 
-    async def _try(self, vigil: Vigil) -> Lead | Follow | Ended | None:
+    async def _try(self, detector: FailureDetector) -> Lead | Follow | Ended | None:
         number, term = await asyncio.to_thread(newest_term, self._store)
         refused = False
         if term and term.outcome not in (None, "preempted") and self._took_part:
@@ -79,16 +79,18 @@ class Election:
             except (OSError, EOFError) as error:
                 refused = isinstance(error, ConnectionRefusedError)
                 self._say(f"the leader, {term.node}, does not answer at {term.address}")
-        if not vigil.is_vacant(number, term, refused, time.monotonic()):
+        if not detector.is_vacant(number, term, refused, time.monotonic()):
             return None
         lead = await self._stand(number + 1)
         self._has_read = True
         return lead
 
     async def _stand(self, number: int) -> Lead | None:
-        place, listener = self._place, listen(self._place.address)
+        identity, listener = self._identity, listen(self._identity.address)
         port = listener.getsockname()[1]
-        term = Term(daemon=secrets.token_hex(8), node=place.name, address=place.address, port=port)
+        term = Term(
+            daemon=secrets.token_hex(8), node=identity.name, address=identity.address, port=port
+        )
         lease, is_taken = Lease(self._store, number, term), False
         try:
             is_taken = await asyncio.to_thread(lease.take)

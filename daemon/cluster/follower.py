@@ -60,10 +60,12 @@ class Follower:
             await node.stand_down()
 
     async def _join(self) -> None:
-        place, config = self._node.place, self._node.config
+        identity, config = self._node.identity, self._node.config
         ranks, settings = config.settings.cluster.ranks_per_node, p.shared_settings(config)
         try:
-            await self.leader.ask(p.Join(place.name, place.order, ranks, __version__, settings))
+            await self.leader.ask(
+                p.Join(identity.name, identity.order, ranks, __version__, settings)
+            )
         except ChildDied as error:
             if self.leader.is_lost:
                 return

@@ -68,7 +68,7 @@ class Lease:
 
 
 @dataclass
-class Vigil:
+class FailureDetector:
     """Says when to take over from a leader that cannot be joined."""
 
     timeout: float

@@ -28,12 +28,12 @@ class Roster:
         self.own, self.fewest, self.most = own, fewest, most
         self._join_seconds = join_seconds
         self.members = [own]
-        self.crew: list[Member] = []
+        self.active: list[Member] = []
         """Those that run the ranks, or last did and hold the snapshots. In the ranks' order."""
 
     @property
     def lost(self) -> Member | None:
-        return next((member for member in self.crew if member.lost), None)
+        return next((member for member in self.active if member.lost), None)
 
     @property
     def leavers(self) -> list[Member]:
@@ -49,12 +49,12 @@ class Roster:
             member.lost = how
 
     def host_of(self, rank: int) -> Member:
-        return [member for member in self.crew for _ in range(member.ranks)][rank]
+        return [member for member in self.active for _ in range(member.ranks)][rank]
 
     def choose(self, now: float, ranks: int | None = None) -> list[Member] | None:
-        """The crew to train with, or `None` to wait. `ranks`: the run can use only this many."""
+        """The nodes to train with, or `None` to wait. `ranks`: the run can use only this many."""
         own, available = self.own, self.available
-        ranked = sorted(available, key=lambda m: (m is not own, m not in self.crew, m.order))
+        ranked = sorted(available, key=lambda m: (m is not own, m not in self.active, m.order))
         chosen = ranked[: self.most]
         while ranks and sum(member.ranks for member in chosen) > ranks:
             chosen.pop()
@@ -63,8 +63,8 @@ class Roster:
             return None
         last_arrival = max(member.warm_since or 0.0 for member in chosen)
         if len(chosen) < self.most and not ranks and now < last_arrival + self._join_seconds:
-            is_whole = self.crew and all(member in available for member in self.crew)
-            return self.crew if is_whole else None
-        if set(chosen) == set(self.crew):
-            return self.crew
+            is_whole = self.active and all(member in available for member in self.active)
+            return self.active if is_whole else None
+        if set(chosen) == set(self.active):
+            return self.active
         return sorted(chosen, key=lambda member: (member is not own, member.order, member.name))

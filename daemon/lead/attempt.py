@@ -46,8 +46,8 @@ Ending = Left | Broke | m.Diverged
 class Attempt:
     def __init__(self, run: Run, leader: Leader, plan: m.Plan) -> None:
         self._run, self._leader, self._plan = run, leader, plan
-        self._crew = run.roster.crew
-        self._rank_count = sum(member.ranks for member in self._crew)
+        self._nodes = run.roster.active
+        self._rank_count = sum(member.ranks for member in self._nodes)
         self._staged: m.Staged | None = None
         self._copies: dict[int, m.Copied] = {}
         self._watchdog = Watchdog(run.config.settings.recovery.deadlines, _LONGEST_TICK_SECONDS)
@@ -62,7 +62,7 @@ class Attempt:
         run, leader = self._run, self._leader
         try:
             leader.node.on_message = self._hear
-            await start_ranks(self._crew, leader.node, self._plan)
+            await start_ranks(self._nodes, leader.node, self._plan)
             leader.orders.connect(leader.node.tell_first_rank)
             last_tick = time.monotonic()
             while self._ending is None or time.monotonic() < self._end_at:
@@ -77,7 +77,7 @@ class Attempt:
         finally:
             leader.orders.connect(None)
             with contextlib.suppress(ChildDied):  # a lost node ends its ranks by itself
-                await ask_all(self._crew, EndRanks())
+                await ask_all(self._nodes, EndRanks())
             leader.slots.revoke()
             if self._staged:  # it was never whole
                 leader.clock.lost(self._staged.reason)
@@ -114,7 +114,7 @@ class Attempt:
             cause = (
                 f"the ranks hang: no sign of life for {watchdog.silence:.0f} s ({watchdog.phase})"
             )
-            stacks = "\n\n".join(map(str, await ask_all(self._crew, CollectStacks())))
+            stacks = "\n\n".join(map(str, await ask_all(self._nodes, CollectStacks())))
             self._end(Broke("hang", cause, traceback=stacks))
         elif leaving:
             if not self._told_to_exit:
@@ -130,7 +130,7 @@ class Attempt:
         if run.is_released:
             return "pause"
         can_resize = self.was_ready and self._leader.checkpointer.retry_at is None
-        return "resize" if can_resize and self._leader.wanted_crew() != self._crew else None
+        return "resize" if can_resize and self._leader.wanted_nodes() != self._nodes else None
 
     def _hear(self, rank: int, message: object) -> None:
         run, leader = self._run, self._leader
@@ -206,7 +206,7 @@ class Attempt:
     def _on_ready(self, progress: Progress, notes: tuple[str, ...]) -> None:
         run, resume = self._run, self._plan.resume
         self.was_ready = True
-        for member in self._crew:
+        for member in self._nodes:
             member.has_trained = True
         self._watchdog.heard("step")
         run.progress = progress
@@ -218,7 +218,7 @@ class Attempt:
         self._leader.flush_soon()
         place = f"step {progress.step} of {progress.total_steps or '?'}"
         if run.roster.most > 1:
-            place += f" on {', '.join(member.name for member in self._crew)}"
+            place += f" on {', '.join(member.name for member in self._nodes)}"
         if resume is None:
             log.info("starting at %s", place)
         else:
@@ -229,11 +229,11 @@ class Attempt:
         run.wake()
         if self._plan.paused:
             log.info("the run is paused; `traind resume` goes on")
-        if (detours := self._plan.steering.detours) and not run.restarts:
+        if (skips := self._plan.steering.skips) and not run.restarts:
             log.warning(
                 "after a rollback to step %d, this run leaves out the data from there to sample %d "
                 "of epoch %d. To train on all of it, %s",
-                *(detours[-1].step, detours[-1].position, detours[-1].epoch, START_ANEW),
+                *(skips[-1].step, skips[-1].position, skips[-1].epoch, START_ANEW),
             )
         for note in notes:
             log.warning("%s", note)

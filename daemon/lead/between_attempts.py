@@ -20,13 +20,13 @@ log = logging.getLogger("traind")
 _LOOK_SECONDS = 0.25
 
 
-class Staffing:
+class BetweenAttempts:
     def __init__(self, run: Run, leader: Leader) -> None:
         self._run, self._leader, self._roster = run, leader, run.roster
         self._said = ""
 
     async def wait_for_work(self) -> bool:
-        """True once `roster.crew` can start ranks. False means: leave."""
+        """True once `roster.active` can start ranks. False means: leave."""
         run, roster = self._run, self._roster
         while not run.leaving:
             if run.fatal:
@@ -40,25 +40,25 @@ class Staffing:
             if run.is_released:
                 run.phase = "paused"
                 run.goodput.switch("paused")
-            elif await self._has_crew():
+            elif await self._has_nodes():
                 return not run.leaving
             self._answer_orders()
             run.wake()
             await run.changed(_LOOK_SECONDS)
         return False
 
-    async def _has_crew(self) -> bool:
+    async def _has_nodes(self) -> bool:
         run, leader, roster = self._run, self._leader, self._roster
         if run.phase not in ("starting", "recovering"):
-            run.phase = "recovering" if roster.crew and run.phase != "paused" else "starting"
+            run.phase = "recovering" if roster.active and run.phase != "paused" else "starting"
             run.goodput.switch(run.phase)
         await run.unless_leaving(self._warm_up())
-        if run.leaving or (wanted := leader.wanted_crew()) is None:
+        if run.leaving or (wanted := leader.wanted_nodes()) is None:
             self._say_what_is_missing()
             return bool(run.leaving)
         self._said = ""
-        if wanted != roster.crew:
-            await self._change_crew(wanted)
+        if wanted != roster.active:
+            await self._change_nodes(wanted)
         return not (roster.lost or roster.leavers)
 
     async def _warm_up(self) -> None:
@@ -66,12 +66,12 @@ class Staffing:
             await self._leader.node.forker.warm()
         self._roster.own.warm_since = self._roster.own.warm_since or time.monotonic()
 
-    async def _change_crew(self, wanted: list[Member]) -> None:
+    async def _change_nodes(self, wanted: list[Member]) -> None:
         unsaved = await self._leader.save_last("resize")
         if unsaved and not self._roster.lost:
             log.warning("going on with the same nodes, since the last steps are not saved")
         else:
-            self._leader.change_crew(wanted)
+            self._leader.change_nodes(wanted)
 
     async def _go_back(self, wish: ReturnWish) -> None:
         run, progress = self._run, wish.target.progress

@@ -151,7 +151,7 @@ class Checkpointer:
         offers = await records.in_thread(lambda: self._reuse.offers(self._kept(staged.progress)))
         shards = []
         for written in await ask_all(
-            self._run.roster.crew, Write(identifier, staged.slot, offers, reason == "final")
+            self._run.roster.active, Write(identifier, staged.slot, offers, reason == "final")
         ):
             if isinstance(written, WriteFailed):
                 raise (PoisonedError if written.poisoned else SaveError)(written.cause)

@@ -28,7 +28,7 @@ _HANDSHAKE_SECONDS = 5.0
 _RELEASE_SECONDS = 2.0
 
 
-class Gate:
+class Followers:
     def __init__(
         self,
         run: Run,

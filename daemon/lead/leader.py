@@ -68,12 +68,12 @@ class Leader:
         can_be_had = roster.fewest <= ranks / roster.own.ranks <= roster.most
         return ranks if can_be_had or roster.own.has_trained else None
 
-    def wanted_crew(self) -> list[Member] | None:
+    def wanted_nodes(self) -> list[Member] | None:
         return self._run.roster.choose(time.monotonic(), self.needed_ranks)
 
-    def change_crew(self, crew: list[Member]) -> None:
+    def change_nodes(self, nodes: list[Member]) -> None:
         """What the old one has in memory is given up. No write may be under way."""
-        self._run.roster.crew = crew
+        self._run.roster.active = nodes
         self.slots.clear()
         self._slots_are_sized = False
 
@@ -163,8 +163,8 @@ class Leader:
         self._slots_are_sized = True
         roster = self._run.roster
         roster.own.available_memory = available_memory()
-        for member in roster.crew:
-            share = size * member.ranks // sum(each.ranks for each in roster.crew)
+        for member in roster.active:
+            share = size * member.ranks // sum(each.ranks for each in roster.active)
             if not fits_in_memory(share, member.available_memory):
                 log.warning(
                     "using one snapshot buffer, not two: each takes %d MiB, and %d MiB are free on "

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from traind.core.config.schema import RecoveryConfig
-from traind.core.journal import Diversion
+from traind.core.journal import AutoRollback
 from traind.core.manifest import Reason
 from traind.core.progress import Progress
-from traind.core.steering import Detour
+from traind.core.steering import DataSkip
 
 _FIRST_BACKOFF_SECONDS, _LAST_BACKOFF_SECONDS = 0.25, 30.0
 _MIN_SNAPSHOT_SECONDS = 0.2
@@ -101,8 +101,8 @@ class SnapshotClock:
 
 
 def plan_rollback(
-    failed: Progress, earlier: Sequence[Diversion], recovery: RecoveryConfig
-) -> Detour | None:
+    failed: Progress, earlier: Sequence[AutoRollback], recovery: RecoveryConfig
+) -> DataSkip | None:
     """`failed` is placed just past the last bad batch. Returns `None` if it is time to give up.
 
     While the run keeps failing about where it did before, each rollback goes back twice as far.
@@ -116,7 +116,7 @@ def plan_rollback(
     if repeats >= recovery.max_rollbacks:
         return None
     target = max(failed.floor_step, failed.step - recovery.rollback_steps * (1 << repeats))
-    return Detour(min(target, failed.step), failed.epoch, failed.position)
+    return DataSkip(min(target, failed.step), failed.epoch, failed.position)
 
 
 def rollback_reach(recovery: RecoveryConfig) -> int:

@@ -2,7 +2,7 @@
 
 from traind.core.catalog import Checkpoint
 from traind.core.errors import StoreError, TraindError
-from traind.core.journal import Diversion
+from traind.core.journal import AutoRollback
 from traind.core.messages import Diverged
 from traind.core.retention import BASE_SPACING, furthest_first
 from traind.daemon.lead.damage import is_intact
@@ -33,32 +33,32 @@ async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:
 async def _roll_back_or_give_up(run: Run, leader: Leader, diverged: Diverged) -> None:
     records, recovery, failed = run.records, run.config.settings.recovery, diverged.progress
     catalog, cause = records.catalog, _cause(diverged)
-    detour = plan_rollback(failed, records.journal.diversions, recovery)
-    if detour is None:
+    skip = plan_rollback(failed, records.journal.auto_rollbacks, recovery)
+    if skip is None:
         cause += f"; {recovery.max_rollbacks} rollbacks did not help"
         raise await _give_up(run, leader, cause)
 
-    bases = [entry for entry in catalog.checkpoints if entry.progress.step <= detour.step]
+    bases = [entry for entry in catalog.checkpoints if entry.progress.step <= skip.step]
     # The first weights can be built again, but not those of `init_from` or of an earlier config.
-    needs_base = bool(bases) or 0 < failed.floor_step <= detour.step
-    if detour.step >= BASE_SPACING and catalog.checkpoints:
+    needs_base = bool(bases) or 0 < failed.floor_step <= skip.step
+    if skip.step >= BASE_SPACING and catalog.checkpoints:
         # One was pruned or is damaged. To start again from step 0 is for the user to decide.
         needs_base |= catalog.checkpoints[0].parent is not None
     base = await _first_intact(run, bases[::-1])
     if needs_base and base is None:
-        cause += f", and no checkpoint up to step {detour.step} is intact"
+        cause += f", and no checkpoint up to step {skip.step} is intact"
         cause += ". Lower recovery.rollback_steps, or pick a checkpoint with `traind rollback`"
         raise await _give_up(run, leader, cause)
 
     line = records.line
     steps = catalog.unswept | {entry.id: entry.progress.step for entry in catalog.checkpoints}
-    ahead = [id for id in line.checkpoints if base is None or steps.get(id, 0) > detour.step]
-    records.record(Diversion(failed_step=failed.step, detour=detour, set_aside=ahead, line=line))
+    ahead = [id for id in line.checkpoints if base is None or steps.get(id, 0) > skip.step]
+    records.record(AutoRollback(failed_step=failed.step, detour=skip, set_aside=ahead, line=line))
     await records.rearrange()
-    leader.slots.drop_after(detour.step)
+    leader.slots.drop_after(skip.step)
     leader.flush_soon()
-    run.furthest_step = detour.step
-    run.note_failure("divergence", f"{cause}: rolling back to step {detour.step}")
+    run.furthest_step = skip.step
+    run.note_failure("divergence", f"{cause}: rolling back to step {skip.step}")
 
 
 async def _give_up(run: Run, leader: Leader, cause: str) -> TraindError:

@@ -46,9 +46,9 @@ class Run:
         departure: Departure,
     ) -> None:
         self.config, self.records, self.accept_changes = config, records, accept_changes
-        place, cluster = node.place, config.settings.cluster
-        own = Member(place.name, place.order, cluster.ranks_per_node, node.ask)
-        self.roster = Roster(own, place.fewest_nodes, place.most_nodes, cluster.join_seconds)
+        identity, cluster = node.identity, config.settings.cluster
+        own = Member(identity.name, identity.order, cluster.ranks_per_node, node.ask)
+        self.roster = Roster(own, identity.fewest_nodes, identity.most_nodes, cluster.join_seconds)
         if config.settings.tensorboard:
             records.tensorboard = TensorBoard(records.directory.path / "tensorboard")
         newest = records.catalog.newest
@@ -91,7 +91,7 @@ class Run:
     @property
     def first_notice(self) -> float | None:
         """When the first of the nodes that train learnt that it has to go."""
-        times = [self.departure.since, *(member.leaving_since for member in self.roster.crew)]
+        times = [self.departure.since, *(member.leaving_since for member in self.roster.active)]
         return min((since for since in times if since is not None), default=None)
 
     def lose_soon(self, member: Member, cause: str) -> None:
@@ -100,7 +100,7 @@ class Run:
         elif member.leaving_since is None:
             log.info("node %s is leaving: %s", member.name, cause)
             member.leaving_since = time.monotonic()
-            if member not in self.roster.crew:
+            if member not in self.roster.active:
                 member.dismiss("preempted")
             self.wake()
 

@@ -8,13 +8,13 @@ def live_status(run: Run) -> Status:
     totals = run.goodput.totals()
     status = status_of(run.records, run.state, run.progress, run.restarts, totals, run.last_error)
     roster = run.roster
-    hosts = [member.name for member in roster.crew for _ in range(member.ranks)]
+    hosts = [member.name for member in roster.active for _ in range(member.ranks)]
     status.workers = [
         Worker(rank=rank, host=hosts[rank], pid=pid) for rank, pid in sorted(run.workers.items())
     ]
     status.nodes = [
         NodeRecord(
-            name=m.name, leads=m is roster.own, trains=bool(run.workers) and m in roster.crew
+            name=m.name, leads=m is roster.own, trains=bool(run.workers) and m in roster.active
         )
         for m in roster.members
     ]

@@ -25,7 +25,7 @@ from traind.core.journal import (
 from traind.core.messages import Diverged, FromCheckpoint, Plan
 from traind.core.progress import Progress
 from traind.daemon.lead.attempt import Attempt, Broke
-from traind.daemon.lead.between_attempts import Staffing
+from traind.daemon.lead.between_attempts import BetweenAttempts
 from traind.daemon.lead.damage import is_intact, note_damage
 from traind.daemon.lead.leader import Leader
 from traind.daemon.lead.policies import Restarts
@@ -47,7 +47,7 @@ class Supervisor:
         self._restarts = Restarts(self._recovery.max_restarts)
         self._has_trained = self._has_finished = False
         self._unsaved: TraindError | None = None
-        self._staffing = Staffing(run, leader)
+        self._between_attempts = BetweenAttempts(run, leader)
 
     async def run(self) -> int:
         """Returns the exit code. If the run then has no outcome, another daemon has had a say in
@@ -110,7 +110,7 @@ class Supervisor:
     async def _train(self) -> None:
         """Start ranks, again and again, until they finish or the run is to leave."""
         run, leader = self._run, self._leader
-        while await self._staffing.wait_for_work():
+        while await self._between_attempts.wait_for_work():
             plan = self._plan()
             attempt = Attempt(run, leader, plan)
             ending = await attempt.run()

@@ -1,4 +1,4 @@
-"""This node's place in the cluster, from the config and from whatever started it."""
+"""This node's identity in the cluster, from the config and from whatever started it."""
 
 import contextlib
 import ipaddress
@@ -26,7 +26,7 @@ _ORDER_VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeIdentity:
     name: str
     order: int
     """The ranks are numbered node by node: the leader's first, then in this order."""
@@ -40,7 +40,7 @@ class Place:
         return self.most_nodes == 1
 
 
-def find_place(config: Config, environment: Mapping[str, str] = os.environ) -> Place:
+def find_identity(config: Config, environment: Mapping[str, str] = os.environ) -> NodeIdentity:
     cluster = config.settings.cluster
     variable = next((name for name in _COUNT_VARIABLES if environment.get(name)), "")
     try:
@@ -49,7 +49,7 @@ def find_place(config: Config, environment: Mapping[str, str] = os.environ) -> P
         raise UsageError(f"{variable} {error}; or set cluster.nodes") from None
     name = cluster.node_name or socket.gethostname()
     if most == 1:
-        return Place(name, 0, LOOPBACK, "lo", 1, 1)
+        return NodeIdentity(name, 0, LOOPBACK, "lo", 1, 1)
 
     orders = (environment.get(name, "") for name in _ORDER_VARIABLES)
     order = next((int(text) for text in orders if text.isdecimal()), 0)
@@ -65,7 +65,7 @@ def find_place(config: Config, environment: Mapping[str, str] = os.environ) -> P
         candidates = [a for a in _guesses(environment) if not ipaddress.ip_address(a).is_loopback]
     for address in candidates:
         if address in interfaces:
-            return Place(name, order, address, interfaces[address], fewest, most)
+            return NodeIdentity(name, order, address, interfaces[address], fewest, most)
     cause = "it is no address of this node" if cluster.address else "it cannot be guessed"
     raise config.source.error(
         ("cluster", "address"),

@@ -7,7 +7,7 @@ from traind.core import process
 from traind.core.config.loading import Config
 from traind.core.messages import Launch, StartWriter, Write
 from traind.daemon.node.forker import Forker
-from traind.daemon.node.identity import Place
+from traind.daemon.node.identity import NodeIdentity
 from traind.daemon.node.link import ReplyLink
 from traind.daemon.node.memory import create_buffers
 from traind.daemon.node.ranks import Ranks
@@ -15,8 +15,8 @@ from traind.daemon.node.requests import CollectStacks, EndRanks, StartRanks
 
 
 class Node:
-    def __init__(self, config: Config, place: Place, store: str) -> None:
-        self.config, self.place, self._store = config, place, store
+    def __init__(self, config: Config, identity: NodeIdentity, store: str) -> None:
+        self.config, self.identity, self._store = config, identity, store
         self.forker = Forker()
         self.on_message: Callable[[int, object], None] = lambda _rank, _message: None
         """Hears the ranks. The leader's hears those of the other nodes too."""
@@ -43,8 +43,8 @@ class Node:
     async def start_ranks(
         self, request: StartRanks, listeners: Sequence[socket.socket] = ()
     ) -> None:
-        place, first = self.place, request.meeting.first_rank
-        interface = None if place.is_alone else place.interface
+        identity, first = self.identity, request.meeting.first_rank
+        interface = None if identity.is_alone else identity.interface
         launch = Launch(self.config, self._store, interface, request.plan, request.meeting)
         self._ranks = Ranks(self._buffers, first, lambda *said: self.on_message(*said))
         await self._ranks.start(self.forker, launch, listeners)

@@ -100,7 +100,7 @@ async def pin(records: Records, target: Checkpoint, pinned: bool) -> None:
     await records.in_thread(lambda: find_checkpoint(records, target.id))  # pruning may have begun
 
 
-def curate_stored(path: Path, kind: CommandKind, identifier: str) -> Command:
+def command_without_daemon(path: Path, kind: CommandKind, identifier: str) -> Command:
     """Carry out `rollback`, `pin` or `unpin` on a run that has no daemon."""
 
     async def work(records: Records) -> Command:

@@ -9,9 +9,9 @@ from traind.core.journal import FencedError
 from traind.core.messages import Write
 from traind.core.store import FolderStore
 from traind.daemon.cluster import wire
-from traind.daemon.cluster.lease import Lease, Term, Vigil, newest_term
+from traind.daemon.cluster.lease import FailureDetector, Lease, Term, newest_term
 from traind.daemon.cluster.roster import Member, Roster
-from traind.daemon.node.identity import find_place
+from traind.daemon.node.identity import find_identity
 
 CONFIG = "model: {_target_: m}\ndata: {train: {_target_: d}, batch_size: 1}\ntrain: {epochs: 1}\n"
 TERM = Term(daemon="0" * 16, node="a", address="127.0.0.1", port=1, has_quorum=True)
@@ -21,7 +21,7 @@ TERM = Term(daemon="0" * 16, node="a", address="127.0.0.1", port=1, has_quorum=T
 def place(tmp_path):
     def place(cluster, **environment):
         (tmp_path / "run.yaml").write_text(f"{CONFIG}cluster:\n  address: 127.0.0.1\n  {cluster}")
-        return find_place(load_config(tmp_path / "run.yaml"), environment)
+        return find_identity(load_config(tmp_path / "run.yaml"), environment)
 
     return place
 
@@ -62,12 +62,12 @@ def test_the_crew_waits_for_stragglers_keeps_its_members_and_leaves_spares_out()
     assert roster.choose(now=100) is None
     b.warm_since = 100
     assert roster.choose(now=105) is None
-    roster.crew = roster.choose(now=110)
-    assert roster.crew == [a, b]
+    roster.active = roster.choose(now=110)
+    assert roster.active == [a, b]
     c.warm_since = 111
     assert roster.choose(now=111, ranks=2) == [a, b]
-    roster.crew = roster.choose(now=111)
-    assert roster.crew == [a, c, b]
+    roster.active = roster.choose(now=111)
+    assert roster.active == [a, c, b]
     d.warm_since = 112
     assert roster.choose(now=200) == [a, c, b]
     roster.remove(c, "lost")
@@ -98,11 +98,11 @@ def test_one_node_takes_each_term_and_a_later_term_fences_it(tmp_path):
     ],
 )
 def test_when_a_leader_that_cannot_be_joined_is_replaced(beating, has_quorum, refused, seconds):
-    vigil = Vigil(timeout=20)
+    detector = FailureDetector(timeout=20)
     terms = (
         TERM.model_copy(update={"beat": n * beating, "has_quorum": has_quorum}) for n in range(99)
     )
-    vacant = (now for now, term in enumerate(terms) if vigil.is_vacant(1, term, refused, now))
+    vacant = (now for now, term in enumerate(terms) if detector.is_vacant(1, term, refused, now))
     assert next(vacant, None) == seconds
 
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from traind.core import retention
 from traind.core.config.schema import CheckpointConfig, RecoveryConfig
-from traind.core.journal import Diversion
+from traind.core.journal import AutoRollback
 from traind.core.messages import Staged
 from traind.core.progress import Progress
-from traind.core.steering import Detour
+from traind.core.steering import DataSkip
 from traind.daemon.lead.accounting import Goodput
 from traind.daemon.lead.policies import (
     Restarts,
@@ -65,7 +65,9 @@ def test_rollbacks_go_further_back_while_the_failure_recurs():
     for step in (100, 500, 495, 480, 470):
         detour = plan_rollback(Progress(step=step, epoch=1, position=step), earlier, recovery)
         targets.append(detour and detour.step)
-        earlier.append(Diversion(failed_step=step, detour=detour or Detour(0, 0, 0), abandoned=[]))
+        earlier.append(
+            AutoRollback(failed_step=step, detour=detour or DataSkip(0, 0, 0), abandoned=[])
+        )
     assert targets == [90, 490, 475, 440, None]
     assert rollback_reach(recovery) >= 500 - 440
     assert plan_rollback(Progress(step=5, floor_step=3), [], recovery).step == 3

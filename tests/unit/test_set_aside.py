@@ -9,14 +9,14 @@ from tests.unit.test_fencing import commit, flush, ids
 from traind.cli import text
 from traind.core import retention
 from traind.core.errors import TraindError, UsageError
-from traind.core.journal import Diversion, Pin, Rescale, StoreLostError
+from traind.core.journal import AutoRollback, Pin, Rescale, StoreLostError
 from traind.core.progress import Progress
 from traind.core.rundir import Address, RunDirectory
-from traind.core.steering import Detour
+from traind.core.steering import DataSkip
 from traind.core.store import FolderStore
 from traind.daemon.lead.accounting import Goodput
 from traind.daemon.records.checkpoints import (
-    curate_stored,
+    command_without_daemon,
     find_checkpoint,
     go_back,
     restore_curves,
@@ -36,8 +36,10 @@ def train(records, steps, loss):
 
 
 def divert(records, step, set_aside):
-    detour = Detour(step, 0, 99)
-    records.record(Diversion(failed_step=9, detour=detour, set_aside=set_aside, line=records.line))
+    detour = DataSkip(step, 0, 99)
+    records.record(
+        AutoRollback(failed_step=9, detour=detour, set_aside=set_aside, line=records.line)
+    )
     asyncio.run(records.rearrange())
     records.rewind(step)
     return flush(records)
@@ -67,7 +69,7 @@ def test_a_return_to_what_was_set_aside_restores_its_line_its_scale_and_its_curv
     records = open_records()
     assert (ids(records), records.catalog.set_aside) == ([base, ahead], [])
     assert records.journal.is_void(replayed)
-    assert (records.journal.steering.detours, records.journal.steering.scale_at(4)) == ((), 1)
+    assert (records.journal.steering.skips, records.journal.steering.scale_at(4)) == ((), 1)
     assert losses_in(records) == [1.0] * 4
 
 
@@ -82,7 +84,7 @@ def test_the_daemons_own_return_deletes_nothing(open_records):
     records = open_records()
     assert ids(records) == [base, ahead]
     assert [each.id for each in records.catalog.set_aside] == [replayed]
-    assert records.journal.diversions == []
+    assert records.journal.auto_rollbacks == []
 
 
 def test_of_two_at_one_step_the_furthest_has_skipped_less():
@@ -140,9 +142,9 @@ def test_a_copy_does_not_change_a_store_that_it_shares(tmp_path, store):
     checkpoint = commit(flush(records), 1)
     copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=True)
     with pytest.raises(UsageError, match="is a copy of"):
-        curate_stored(copy, "rollback", checkpoint)
+        command_without_daemon(copy, "rollback", checkpoint)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    assert curate_stored(moved, "pin", checkpoint).state == "done"
+    assert command_without_daemon(moved, "pin", checkpoint).state == "done"
 
 
 def test_settled_time_never_falls_when_a_step_is_lost():
