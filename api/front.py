@@ -11,6 +11,7 @@ from traind.api.routes import create_app
 from traind.core.rundir import daemon_id
 from traind.daemon.cluster.peer import Answerer, Emit, Peer
 from traind.daemon.cluster.protocol import HttpRequest
+from traind.daemon.cluster.protocol import Request as PeerRequest
 from traind.daemon.daemon import Daemon
 from traind.daemon.lead.commands import Commands
 from traind.daemon.lead.run import Run
@@ -69,7 +70,7 @@ class Front:
             asking.cancel()
             hung_up.cancel()
 
-    async def _answer_follower(self, request: object, emit: Emit) -> None:
+    async def _answer_follower(self, request: PeerRequest, emit: Emit) -> None:
         assert isinstance(request, HttpRequest)
         assert self._app is not None
         unread: asyncio.Queue[Message] = asyncio.Queue()

@@ -283,3 +283,15 @@ class WriteFailed:
     cause: str
     poisoned: bool = False
     """The snapshot holds weights that are not finite, so trying again cannot help."""
+
+
+ToForkServer = Launch | StartWriter
+FromForkServer = Warm | Forked
+ToRanks = Grant | Order
+_Progressing = Started | Ready | Advanced | Probed | Beat | Compiling | Warned | Obeyed
+RankMessage = _Progressing | Staging | Staged | Copied | Signalled | Diverged | Done | Failed
+LauncherMessage = RankExited | LauncherDied
+FromWriter = Written | WriteFailed
+FromNode = RankMessage | LauncherMessage
+"""All that an attempt hears from a node."""
+Message = ToForkServer | FromForkServer | ToRanks | FromNode | Write | FromWriter

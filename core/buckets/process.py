@@ -22,6 +22,9 @@ from traind.core.store import Store, open_store
 
 _WINDOW_BYTES = 64 << 20
 
+# A request is a method of `Store` with its arguments. A reply is its result, or its error.
+_Channel = Channel[Any, Any]
+
 
 def open_store_apart(location: str, reads_once: bool = False) -> Store:
     """Like `open_store`, for one thread of a process that runs the user's code."""
@@ -34,7 +37,7 @@ class StoreProcess:
     def __init__(self, location: str) -> None:
         self._address = parse_address(location)
         ours, theirs = socket.socketpair()
-        self._channel = Channel(ours.detach())
+        self._channel = _Channel(ours.detach())
         with theirs, os.fdopen(memory_file("traind-reader"), "r+b") as window:
             window.truncate(_WINDOW_BYTES)
             self._window = memoryview(mmap.mmap(window.fileno(), 0))
@@ -88,13 +91,13 @@ class StoreProcess:
         return answer
 
 
-def _end(child: "subprocess.Popen[bytes]", channel: Channel) -> None:
+def _end(child: "subprocess.Popen[bytes]", channel: _Channel) -> None:
     channel.close()
     child.kill()
     child.wait()
 
 
-def _serve(location: str, channel: Channel, window: memoryview) -> None:
+def _serve(location: str, channel: _Channel, window: memoryview) -> None:
     store = None
     while isinstance(request := channel.receive(), tuple):
         method, arguments = request

@@ -9,10 +9,10 @@ from traind.core.messages import Meeting, Plan
 from traind.daemon.cluster.roster import Member
 from traind.daemon.node.identity import listen
 from traind.daemon.node.node import Node
-from traind.daemon.node.requests import StartRanks
+from traind.daemon.node.requests import NodeAnswer, NodeRequest, StartRanks
 
 
-async def ask_all(nodes: Sequence[Member], request: object) -> list[object]:
+async def ask_all(nodes: Sequence[Member], request: NodeRequest) -> list[NodeAnswer]:
     """Raises `ChildDied` if one cannot answer, but only when none is at work any more."""
     return await _all(member.ask(request) for member in nodes)
 
@@ -32,9 +32,10 @@ async def start_ranks(nodes: Sequence[Member], own: Node, plan: Plan) -> None:
         await _all([own.start_ranks(first, listeners), *asked])
 
 
-async def _all(work: Iterable[Awaitable[object]]) -> list[object]:
-    answers = await asyncio.gather(*work, return_exceptions=True)
-    for answer in answers:
+async def _all(work: Iterable[Awaitable[NodeAnswer]]) -> list[NodeAnswer]:
+    answers = []
+    for answer in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(answer, BaseException):
             raise answer
+        answers.append(answer)
     return answers

@@ -14,6 +14,7 @@ from traind.daemon.cluster.wire import Wire
 from traind.daemon.node.link import ChildDied
 from traind.daemon.node.memory import available_memory
 from traind.daemon.node.node import Node
+from traind.daemon.node.requests import NodeAnswer, NodeRequest
 from traind.daemon.notices.departure import Departure
 
 log = logging.getLogger("traind")
@@ -82,10 +83,11 @@ class Follower:
         log.info("%s: finishing the step, saving and exiting", cause)
         self.leader.tell(self._presence())
 
-    async def _answer(self, request: object, _: Emit) -> object:
+    async def _answer(self, request: p.Request, _: Emit) -> NodeAnswer:
+        assert isinstance(request, NodeRequest)
         return await self._node.ask(request)
 
-    def _hear(self, message: object) -> None:
+    def _hear(self, message: p.Notification) -> None:
         match message:
             case p.Pulse():
                 self._on_pulse(message)

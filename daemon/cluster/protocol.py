@@ -1,5 +1,6 @@
 """Every message between daemons."""
 
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,9 @@ from traind.core.config.loading import Config
 from traind.core.config.reader import dotted
 from traind.core.config.references import leaves
 from traind.core.journal import Outcome
+from traind.core.messages import FromNode
 from traind.core.rundir import Address
+from traind.daemon.node.requests import NodeAnswer, NodeRequest
 
 _KEYS_OF_A_NODE = (
     "run_dir",
@@ -57,7 +60,7 @@ class Presence:
 @dataclass(frozen=True)
 class FromRank:
     rank: int
-    message: object
+    message: FromNode
 
 
 @dataclass(frozen=True)
@@ -100,13 +103,20 @@ class Dismissal:
     code: int
 
 
-# Around the others
+Request = NodeRequest | Join | HttpRequest
+"""What one daemon asks of another, and waits for the answer to."""
+Notification = Presence | FromRank | WantsCheckpoint | Pulse | LogLine | Dismissal
+"""What one daemon tells another, with no answer."""
+HttpPart = MutableMapping[str, Any]
+
+
+# The envelopes in which `Peer` sends requests and their answers
 
 
 @dataclass(frozen=True)
 class Call:
     id: int
-    request: object
+    request: Request
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,7 @@ class Cancel:
 @dataclass(frozen=True)
 class Part:
     id: int
-    part: object
+    part: HttpPart
 
 
 @dataclass(frozen=True)
@@ -130,5 +140,8 @@ class Taken:
 @dataclass(frozen=True)
 class Reply:
     id: int
-    answer: object = None
+    answer: NodeAnswer = None
     error: str | None = None
+
+
+DaemonMessage = Notification | Call | Cancel | Part | Taken | Reply

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from traind.core.journal import Outcome
+from traind.daemon.node.requests import NodeAnswer, NodeRequest
 
 
 @dataclass(eq=False)
@@ -13,7 +14,7 @@ class Member:
     name: str
     order: int
     ranks: int
-    ask: Callable[[object], Awaitable[object]]
+    ask: Callable[[NodeRequest], Awaitable[NodeAnswer]]
     dismiss: Callable[[Outcome], None] = lambda _: None
     has_trained: bool = False
     available_memory: int = 0

@@ -11,9 +11,11 @@ import pickle
 import secrets
 import struct
 import sys
-from typing import Any
+from typing import cast
 
 from pydantic import BaseModel
+
+from traind.daemon.cluster.protocol import DaemonMessage
 
 _MAGIC = b"traind/1"
 _NONCE_BYTES, _MAC_BYTES = 16, 32
@@ -43,7 +45,7 @@ class Wire:
         self._sent = self._received = 0
         self._has_hung_up = False
 
-    def send(self, message: object) -> None:
+    def send(self, message: DaemonMessage) -> None:
         if self._writer.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self.close()
         if not (self._writer.is_closing() or self._has_hung_up):
@@ -51,7 +53,7 @@ class Wire:
             signature = _sign(self._sending_key, self._sent.to_bytes(8), body)
             self._writer.write(_LENGTH.pack(len(body)) + signature + body)
 
-    async def receive(self) -> object:
+    async def receive(self) -> DaemonMessage:
         """Raises `OSError` or `EOFError` once the connection is of no more use."""
         (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
         signature = await self._reader.readexactly(_MAC_BYTES)
@@ -59,7 +61,7 @@ class Wire:
         expected = _sign(self._receiving_key, self._received.to_bytes(8), body)
         if not hmac.compare_digest(signature, expected):
             raise ConnectionError("a frame was altered on its way")
-        return _MessageReader(io.BytesIO(body)).load()
+        return cast(DaemonMessage, _MessageReader(io.BytesIO(body)).load())
 
     def close(self) -> None:
         self._writer.transport.abort()
@@ -110,7 +112,7 @@ def _sign(key: bytes, *parts: bytes) -> bytes:
 class _MessageReader(pickle.Unpickler):
     """It makes plain data and our messages. Having the token must not mean running code here."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> type:
         found = vars(sys.modules[module]).get(name) if module in _MESSAGE_MODULES else None
         is_own = isinstance(found, type) and found.__module__ == module
         if is_own and found and (dataclasses.is_dataclass(found) or issubclass(found, BaseModel)):

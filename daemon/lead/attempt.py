@@ -132,7 +132,7 @@ class Attempt:
         can_resize = self.was_ready and self._leader.checkpointer.retry_at is None
         return "resize" if can_resize and self._leader.wanted_nodes() != self._nodes else None
 
-    def _hear(self, rank: int, message: object) -> None:
+    def _hear(self, rank: int, message: m.FromNode) -> None:
         run, leader = self._run, self._leader
         if rank == 0:
             self._watchdog.heard()

@@ -21,6 +21,7 @@ from traind.daemon.lead.leader import Leader
 from traind.daemon.lead.run import Run
 from traind.daemon.lead.status import live_status
 from traind.daemon.log_tap import tapping_log
+from traind.daemon.node.requests import NodeAnswer
 
 log = logging.getLogger("traind")
 
@@ -104,7 +105,7 @@ class Followers:
                 self._run.roster.remove(member, how)
                 self._run.wake()
 
-    async def _answer(self, peer: Peer, request: object, emit: Emit) -> object:
+    async def _answer(self, peer: Peer, request: p.Request, emit: Emit) -> NodeAnswer:
         if not isinstance(request, p.Join):
             return await self._serve_http(request, emit)
         ours = {"traind's version": __version__, **p.shared_settings(self._run.config)}
@@ -132,7 +133,7 @@ class Followers:
         log.info("node %s has joined", member.name)
         return None
 
-    def _hear(self, peer: Peer, message: object) -> None:
+    def _hear(self, peer: Peer, message: p.Notification) -> None:
         member = self._peers.get(peer)
         match message:
             case p.FromRank(rank, said) if member and not member.lost:

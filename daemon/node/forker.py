@@ -10,27 +10,28 @@ from collections.abc import Sequence
 
 from traind.core import process
 from traind.core.channel import Channel
-from traind.core.messages import Forked, Launch, StartWriter, Warm
+from traind.core.messages import Forked, FromForkServer, ToForkServer, Warm
 from traind.daemon.node.link import ChildDied, ReplyLink
 from traind.daemon.node.output import Output
 
 _EXIT_SECONDS = 5.0
+_ServerLink = ReplyLink[ToForkServer, FromForkServer]
 
 
 class Forker:
     def __init__(self) -> None:
         self._server: subprocess.Popen[bytes] | None = None
-        self._link: ReplyLink | None = None
+        self._link: _ServerLink | None = None
         self._scratch: str | None = None
         self._lock = asyncio.Lock()
         self._output = Output()
 
-    async def warm(self) -> ReplyLink:
+    async def warm(self) -> _ServerLink:
         """Start the server unless it runs, and wait until it has imported torch."""
         async with self._lock:
             return await self._warm()
 
-    async def fork(self, request: Launch | StartWriter, descriptors: Sequence[int]) -> int:
+    async def fork(self, request: ToForkServer, descriptors: Sequence[int]) -> int:
         """Returns the child's pid, which is also that of its process group."""
         async with self._lock:
             link = await self._warm()
@@ -57,7 +58,7 @@ class Forker:
         self._bury()
         self._output.close()
 
-    async def _warm(self) -> ReplyLink:
+    async def _warm(self) -> _ServerLink:
         if self._link is None or self._link.closed.done():
             self._link = self._start()
         if self._scratch is None:
@@ -77,9 +78,9 @@ class Forker:
             shutil.rmtree(self._scratch, ignore_errors=True)
         self._server = self._scratch = None
 
-    def _start(self) -> ReplyLink:
+    def _start(self) -> _ServerLink:
         self._bury()
-        link = ReplyLink("the fork server")
+        link = _ServerLink("the fork server")
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
         arguments = [str(link.child_descriptor), str(os.getpid())]
         with process.preemption_blocked():

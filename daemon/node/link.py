@@ -5,15 +5,16 @@ import contextlib
 import pickle
 import socket
 from collections.abc import Callable
+from typing import Generic
 
-from traind.core.channel import HEADER, frame
+from traind.core.channel import HEADER, Received, Sent, frame
 
 
-class Link:
+class Link(Generic[Sent, Received]):
     """Unlike an asyncio stream, it delivers all that a dead child sent even if a write has failed.
     A lost `Staging` would make a half-overwritten buffer pass for a whole one."""
 
-    def __init__(self, on_message: Callable[[object], None]) -> None:
+    def __init__(self, on_message: Callable[[Received], None]) -> None:
         self.socket, self._child_end = socket.socketpair()
         self._on_message = on_message
         self._received = bytearray()
@@ -30,7 +31,7 @@ class Link:
         """The child has its end now. From here on, its death closes the link."""
         self._child_end.close()
 
-    def send(self, message: object) -> None:
+    def send(self, message: Sent) -> None:
         if not self.closed.done():
             self._unsent += frame(message)
             self._write()
@@ -77,17 +78,17 @@ class ChildDied(Exception):
     pass
 
 
-class ReplyLink(Link):
+class ReplyLink(Link[Sent, Received]):
     """A link to a child that answers one request at a time."""
 
     def __init__(self, child: str) -> None:
-        self._replies: asyncio.Queue[object] = asyncio.Queue()
+        self._replies: asyncio.Queue[Received | ChildDied] = asyncio.Queue()
         super().__init__(self._replies.put_nowait)
         self.closed.add_done_callback(
             lambda _: self._replies.put_nowait(ChildDied(f"{child} died"))
         )
 
-    async def reply(self) -> object:
+    async def reply(self) -> Received:
         reply = await self._replies.get()
         if isinstance(reply, ChildDied):
             self._replies.put_nowait(reply)

@@ -5,27 +5,27 @@ from collections.abc import Callable, Sequence
 
 from traind.core import process
 from traind.core.config.loading import Config
-from traind.core.messages import Launch, StartWriter, Write
+from traind.core.messages import FromNode, FromWriter, Launch, StartWriter, ToRanks, Write
 from traind.daemon.node.forker import Forker
 from traind.daemon.node.identity import NodeIdentity
 from traind.daemon.node.link import ReplyLink
 from traind.daemon.node.memory import create_buffers
 from traind.daemon.node.ranks import Ranks
-from traind.daemon.node.requests import CollectStacks, EndRanks, StartRanks
+from traind.daemon.node.requests import CollectStacks, EndRanks, NodeAnswer, NodeRequest, StartRanks
 
 
 class Node:
     def __init__(self, config: Config, identity: NodeIdentity, store: str) -> None:
         self.config, self.identity, self._store = config, identity, store
         self.forker = Forker()
-        self.on_message: Callable[[int, object], None] = lambda _rank, _message: None
+        self.on_message: Callable[[int, FromNode], None] = lambda _rank, _message: None
         """Hears the ranks. The leader's hears those of the other nodes too."""
         self._buffers = create_buffers(config.settings.cluster.ranks_per_node)
         self._ranks: Ranks | None = None
-        self._writer: ReplyLink | None = None
+        self._writer: ReplyLink[Write, FromWriter] | None = None
         self._writer_pid: int | None = None
 
-    async def ask(self, request: object) -> object:
+    async def ask(self, request: NodeRequest) -> NodeAnswer:
         """Do what the leader asks. Raises `ChildDied` if that cannot be done."""
         match request:
             case StartRanks():
@@ -49,7 +49,7 @@ class Node:
         self._ranks = Ranks(self._buffers, first, lambda *said: self.on_message(*said))
         await self._ranks.start(self.forker, launch, listeners)
 
-    def tell_first_rank(self, message: object) -> None:
+    def tell_first_rank(self, message: ToRanks) -> None:
         if self._ranks:
             self._ranks.send(message)
 
@@ -66,9 +66,9 @@ class Node:
         if ranks:
             await ranks.end()
 
-    async def _live_writer(self) -> ReplyLink:
+    async def _live_writer(self) -> ReplyLink[Write, FromWriter]:
         if self._writer is None or self._writer.closed.done():
-            self._writer = writer = ReplyLink("the writer")
+            self._writer = writer = ReplyLink[Write, FromWriter]("the writer")
             buffers = [descriptor for rank in self._buffers for descriptor in rank]
             self._writer_pid = None
             try:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
+from traind.core import messages as m
 from traind.core import process
 from traind.core.files import memory_file
-from traind.core.messages import Launch, LauncherDied, RankExited, RankFiles, Started
 from traind.daemon.node.forker import Forker
 from traind.daemon.node.link import Link
 from traind.daemon.node.output import Output
@@ -20,6 +20,7 @@ from traind.daemon.node.output import Output
 _STACK_SECONDS = 2.0
 _DEATH_SECONDS = 30.0
 _DEATH_POLL_SECONDS = 0.002
+_Link = Link[m.ToRanks, m.FromNode]
 
 
 class Ranks:
@@ -27,26 +28,26 @@ class Ranks:
         self,
         buffers: Sequence[tuple[int, ...]],
         first_rank: int,
-        on_message: Callable[[int, object], None],
+        on_message: Callable[[int, m.FromNode], None],
     ) -> None:
         self._buffers, self._on_message = buffers, on_message
         self._numbers = range(first_rank, first_rank + len(buffers))
-        self._launcher = Link(functools.partial(self._hear, first_rank))
+        self._launcher = _Link(functools.partial(self._hear, first_rank))
         self._launcher.closed.add_done_callback(self._on_launcher_gone)
-        self._links = [Link(functools.partial(self._hear, rank)) for rank in self._numbers]
+        self._links = [_Link(functools.partial(self._hear, rank)) for rank in self._numbers]
         self._stack_files = {rank: memory_file("traind-stacks") for rank in self._numbers}
         self._outputs = [Output(rank) for rank in self._numbers]
         self._pids: list[int] = []
         self._group: int | None = None
 
     async def start(
-        self, forker: Forker, launch: Launch, listeners: Sequence[socket.socket]
+        self, forker: Forker, launch: m.Launch, listeners: Sequence[socket.socket]
     ) -> None:
         descriptors = [self._launcher.child_descriptor, *(each.fileno() for each in listeners)]
         for link, stacks, output, buffers in zip(
             self._links, self._stack_files.values(), self._outputs, self._buffers, strict=True
         ):
-            descriptors += RankFiles(
+            descriptors += m.RankFiles(
                 link.child_descriptor, stacks, output.child_end, buffers
             ).pack()
         try:
@@ -55,18 +56,18 @@ class Ranks:
             for link in (self._launcher, *self._links):
                 link.handed_over()
 
-    def send(self, message: object) -> None:
+    def send(self, message: m.ToRanks) -> None:
         self._links[0].send(message)
 
-    def _hear(self, rank: int, message: object) -> None:
-        if isinstance(message, Started):
+    def _hear(self, rank: int, message: m.FromNode) -> None:
+        if isinstance(message, m.Started):
             self._pids.append(message.pid)
-        elif isinstance(message, RankExited):
+        elif isinstance(message, m.RankExited):
             message = dataclasses.replace(message, stack=self._stack(message.rank) or None)
         self._on_message(rank, message)
 
     def _on_launcher_gone(self, _: object) -> None:
-        self._on_message(self._numbers[0], LauncherDied())
+        self._on_message(self._numbers[0], m.LauncherDied())
 
     def _stack(self, rank: int) -> str:
         """What the rank's fault handler has written, on a crash or on request."""

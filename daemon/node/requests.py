@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from traind.core.messages import Meeting, Plan
+from traind.core.messages import FromWriter, Meeting, Plan, Write
 
 
 @dataclass(frozen=True)
@@ -19,3 +19,8 @@ class CollectStacks:
 @dataclass(frozen=True)
 class EndRanks:
     """On its answer the ranks' last messages are in, and none can touch a buffer."""
+
+
+NodeRequest = StartRanks | CollectStacks | EndRanks | Write
+NodeAnswer = str | FromWriter | None
+"""`CollectStacks` is answered with text, `Write` by the writer, and the others with nothing."""
