@@ -24,7 +24,7 @@ class Streams:
             # With the id, a client that is cut off before the first event misses none.
             yield f"retry: {_RETRY_MILLISECONDS}\nid: {after}\n\n"
             while True:
-                is_last = self._run.is_over or not follow
+                is_last = events.is_closed or not follow
                 news = events.after(after)
                 after = news[-1].id if news else after
                 text = "".join(
@@ -41,14 +41,14 @@ class Streams:
                 if is_last:
                     return
                 if not events.after(after):
-                    await events.wait(status_at - time.monotonic())
+                    await events.wakeup.changed(status_at - time.monotonic())
         finally:
             self.open -= 1
 
     def _status_event(self) -> str:
         """Made once for all clients."""
         made_at, state, text = self._status
-        if time.monotonic() > made_at + _STATUS_SECONDS / 4 or state != self._run.state:
+        if time.monotonic() > made_at + _STATUS_SECONDS / 4 or state != self._run.lifecycle.state:
             text = f"event: status\ndata: {live_status(self._run).model_dump_json()}\n\n"
-            self._status = time.monotonic(), self._run.state, text
+            self._status = time.monotonic(), self._run.lifecycle.state, text
         return text

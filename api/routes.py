@@ -61,13 +61,13 @@ def _health_routes(run: Run) -> APIRouter:
     @router.get("/healthz")
     async def alive() -> Health:
         """The daemon is alive."""
-        return Health(run_id=run.records.run_id, state=run.state, daemon=daemon_id())
+        return Health(run_id=run.records.run_id, state=run.lifecycle.state, daemon=daemon_id())
 
     @router.get("/readyz", responses=documented({503: "The run is ending."}))
     async def ready() -> Health:
         """The daemon takes commands, as it does while paused or recovering."""
-        if run.leaving or run.outcome:
-            raise HTTPException(503, f"the run is {run.state}")
+        if run.wishes.leaving or run.lifecycle.outcome:
+            raise HTTPException(503, f"the run is {run.lifecycle.state}")
         return await alive()
 
     return router
@@ -163,7 +163,7 @@ def _monitoring_routes(run: Run) -> APIRouter:
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        status, spent = live_status(run), run.goodput.settled()
+        status, spent = live_status(run), run.lifecycle.goodput.settled()
         await asyncio.to_thread(run.records.directory.note_shown_goodput, status.run_id, spent)
         return Response(exposition(status, spent), media_type=MEDIA_TYPE)
 

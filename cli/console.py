@@ -33,7 +33,7 @@ class RunConsole(logging.Handler):
 
     def follow(self, run: Run) -> None:
         self._run = run
-        run.on_metrics = self._on_metrics
+        run.training.on_metrics.connect(self._on_metrics)
         if sys.stdout.isatty() and not (
             self._as_json or self._live or self._terminal.is_dumb_terminal
         ):
@@ -88,7 +88,7 @@ class RunConsole(logging.Handler):
 
     def _on_metrics(self, metrics: dict[str, float]) -> None:
         assert self._run is not None
-        progress = self._run.progress
+        progress = self._run.training.progress
         if any(name.startswith(("val", "test")) for name in metrics):
             log.info(
                 "step %d/%s  %s",
@@ -102,25 +102,25 @@ class RunConsole(logging.Handler):
 
     def _bar(self) -> RenderableType:
         assert self._run is not None
-        progress = self._run.progress
+        progress = self._run.training.progress
         row = Table.grid(padding=(0, 1))
         row.add_column(no_wrap=True)
         row.add_column(no_wrap=True)
         row.add_column(no_wrap=True, overflow="ellipsis")
         width = max(5, min(30, self._terminal.width - 85))
         bar = ProgressBar(progress.total_steps or None, progress.step, width=width)
-        row.add_row(Text(self._run.state, "bold"), bar, Text(_describe(self._run)))
+        row.add_row(Text(self._run.lifecycle.state, "bold"), bar, Text(_describe(self._run)))
         return row
 
 
 def _describe(run: Run) -> str:
-    progress = run.progress
-    if run.state == "starting" and not progress.step:
+    progress = run.training.progress
+    if run.lifecycle.state == "starting" and not progress.step:
         return ""
     parts = [f"step {progress.step}/{progress.total_steps or '?'}"]
     if "train/loss" in progress.metrics:
         parts.append(text.pairs({"train/loss": progress.metrics["train/loss"]}))
-    if run.state == "running" and (rates := run.throughput.rates()):
+    if run.lifecycle.state == "running" and (rates := run.training.throughput.rates()):
         left = text.duration(max(0, progress.total_steps - progress.step) / rates[0])
         parts.append(f"{rates[0]:.3g} steps/s" + (f"  {left} left" if progress.total_steps else ""))
     return "  ".join(parts)

@@ -46,20 +46,24 @@ def _watch(leg: Leg, run: Run) -> None:
     def on_commit(manifest: Manifest) -> None:
         nonlocal fault
         progress = manifest.progress
-        note = {"mark": progress.mark[:4], "state": fingerprint(manifest), "restarts": run.restarts}
+        note = {
+            "mark": progress.mark[:4],
+            "state": fingerprint(manifest),
+            "restarts": run.lifecycle.restarts,
+        }
         note["is_extra"] = manifest.reason in ("preempt", "stop", "epochs", "best", "milestone")
         with Path(leg.notes).open("a") as notes:
             print(json.dumps(note), file=notes)
         if fault and progress.step >= leg.fault_step and not progress.finished:
             if fault != "killed rank":
                 os.kill(os.getpid(), signal.SIGTERM if fault == "preemption" else signal.SIGKILL)
-            elif run.workers:
-                os.kill(run.workers[max(run.workers)], signal.SIGKILL)
+            elif run.training.workers:
+                os.kill(run.training.workers[max(run.training.workers)], signal.SIGKILL)
             fault = None
         elif progress.step >= leg.last_step or run.records.journal.pause:
-            run.leaving = run.leaving or "stop"
+            run.wishes.leave("stop")
 
-    run.on_commit = on_commit
+    run.training.on_commit.connect(on_commit)
 
 
 if __name__ == "__main__":

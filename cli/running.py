@@ -51,7 +51,7 @@ def run_config(
 
     class Observer:
         def started(self, daemon: Daemon) -> None:
-            log_file.daemon = daemon
+            log_file.follow(daemon)
             threading.Thread(target=_exit_if_stuck, args=(daemon.departure,), daemon=True).start()
 
         def leads(self, run: Run) -> None:
@@ -101,15 +101,18 @@ class _LogFile(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.daemon: Daemon | None = None
+        self._daemon: Daemon | None = None
         self._held: list[logging.LogRecord] = []
         self._files: dict[Path, logging.Handler] = {}
 
+    def follow(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
     def emit(self, record: logging.LogRecord) -> None:
         self._held.append(record)
-        if self.daemon is None or not self.daemon.has_begun:
+        if self._daemon is None or not self._daemon.has_begun:
             return
-        main = self.daemon.directory.log_file
+        main = self._daemon.directory.log_file
         for held in self._held:
             rank = getattr(held, "rank", None)
             self._file(main if rank is None else main.with_name(f"rank-{rank}.log")).handle(held)

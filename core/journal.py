@@ -8,7 +8,7 @@ import contextlib
 import re
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -17,6 +17,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from traind.core import documents
+from traind.core.callback import Callback
 from traind.core.catalog import Catalog, commit_order
 from traind.core.errors import DamageError, TraindError
 from traind.core.manifest import DeviceKind
@@ -220,7 +221,7 @@ class Journal:
         self._store = store
         self._daemon = secrets.token_hex(8)
         self._unwritten: deque[Entry] = deque()
-        self.check_lease: Callable[[], None] = lambda: None
+        self.check_lease = Callback[[]]()
         """Raises `FencedError` when this daemon no longer leads its cluster."""
         self.entries: list[Entry] = []
         self.pause: Pause | None = None

@@ -20,7 +20,7 @@ from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
 from traind.daemon.lead.commands import Commands
 from traind.daemon.lead.followers import Followers
 from traind.daemon.lead.leader import Leader
-from traind.daemon.lead.run import Run
+from traind.daemon.lead.run import Run, begin_run
 from traind.daemon.lead.status import live_status
 from traind.daemon.lead.supervisor import Supervisor
 from traind.daemon.log_tap import tapping_log
@@ -74,7 +74,7 @@ class Daemon:
     @property
     def state(self) -> str:
         if self.run:
-            return self.run.state
+            return self.run.lifecycle.state
         if self.departure.since is not None:
             return "draining"
         if self.pulse is None:
@@ -84,7 +84,11 @@ class Daemon:
     def checkpoint(self, cause: str) -> None:
         if self.leader:
             self.leader.tell(WantsCheckpoint(cause))
-        elif self.run and self._commands and not (self.run.leaving or self.run.outcome):
+        elif (
+            self.run
+            and self._commands
+            and not (self.run.wishes.leaving or self.run.lifecycle.outcome)
+        ):
             log.info("%s: taking a checkpoint", cause)
             self._commands.checkpoint()
 
@@ -110,7 +114,7 @@ class Daemon:
     async def _tell_webhook(self, code: int) -> None:
         """The leader tells how the run ended, and any node that it was preempted."""
         url, run = self.config.settings.api.webhook, self.run
-        outcome = run.outcome if run else "preempted" if code == EXIT_PREEMPTED else None
+        outcome = run.lifecycle.outcome if run else "preempted" if code == EXIT_PREEMPTED else None
         is_old_news = outcome == "finished" and not self.has_begun
         if url and outcome and outcome != "stopped" and not is_old_news:
             status = live_status(run).model_dump() if run else self.pulse and self.pulse.status
@@ -118,7 +122,7 @@ class Daemon:
 
     async def _unless_leaving(self, election: Election) -> Lead | Follow | Ended:
         holding = asyncio.create_task(election.hold())
-        self.departure.on_notice = lambda _: None
+        self.departure.on_notice.connect(None)
         while self.departure.since is None:
             if (await asyncio.wait([holding], timeout=0.05))[0]:
                 return holding.result()
@@ -134,8 +138,8 @@ class Daemon:
             raise StoreLostError(f"the store {self._store} has vanished. Bring it back to resume")
         if lead:
             log.info("node %s leads", self._identity.name)
-            records.journal.check_lease = lead.lease.check
-        run = Run(self.config, records, self._accept_changes, self._node, self.departure)
+            records.journal.check_lease.connect(lead.lease.check)
+        run = begin_run(self.config, records, self._accept_changes, self._node, self.departure)
         leader = Leader(run, self._node)
         self.run, self._commands = run, Commands(run, leader.orders)
         serve_http = on_lead(run, self._commands)
@@ -151,11 +155,10 @@ class Daemon:
             code = await Supervisor(run, leader).run()
             await self._commands.close()
             await _record_last_entries(run)
-        run.is_over = True
-        records.events.wake()
-        starts_anew = run.outcome is None
+        records.events.close()
+        starts_anew = run.lifecycle.outcome is None
         if followers:
-            await followers.close(run.outcome, code)
+            await followers.close(run.lifecycle.outcome, code)
         if starts_anew:
             self.run = self._commands = None
             await self._node.stand_down()
@@ -207,11 +210,11 @@ class Daemon:
 
 def _note_line(run: Run, record: logging.LogRecord) -> None:
     level = _LEVELS.get(record.levelno, "info")
-    run.records.events.add("log", run.progress.step, record.getMessage(), level)
+    run.records.events.add("log", run.training.progress.step, record.getMessage(), level)
 
 
 async def _record_last_entries(run: Run) -> None:
-    if run.records.is_claimed and run.outcome and not run.fatal:
+    if run.records.is_claimed and run.lifecycle.outcome and not run.wishes.fatal:
         try:
             await asyncio.wait_for(run.records.flush(), _LAST_ENTRY_SECONDS)
         except (OSError, FencedError) as failure:

@@ -19,6 +19,7 @@ from traind.core.messages import (
     Order,
     Plan,
     Probed,
+    RankMessage,
     Signalled,
     Staged,
     Staging,
@@ -80,7 +81,7 @@ class Control:
         self._slot: int | None = None
         self._wanted: _Wanted | None = None
 
-    def report(self, message: object) -> None:
+    def report(self, message: RankMessage) -> None:
         if self._job.group.rank == 0:
             self._channel.send(message)
 

@@ -39,8 +39,8 @@ class Follower:
     async def follow(self) -> int | None:
         """Returns the exit code, or `None` if the leader is gone and another is needed."""
         node, leader = self._node, self.leader
-        node.on_message = lambda rank, message: leader.tell(p.FromRank(rank, message))
-        self._departure.on_notice = self._on_notice
+        node.on_message.connect(lambda rank, message: leader.tell(p.FromRank(rank, message)))
+        self._departure.on_notice.connect(self._on_notice)
         timeout = node.config.settings.cluster.node_timeout_seconds
         serving = asyncio.create_task(leader.serve(timeout, self._presence))
         joining = asyncio.create_task(self._join())

@@ -54,6 +54,10 @@ class Peer:
             for identifier, answers in self._asked.items():
                 answers.put_nowait(p.Reply(identifier, error=f"node {self.name} was lost"))
 
+    def rename(self, name: str) -> None:
+        """A follower goes by its address until it has said its name."""
+        self.name = name
+
     def tell(self, message: p.DaemonMessage) -> None:
         self._wire.send(message)
 

@@ -44,6 +44,29 @@ class Roster:
     def available(self) -> list[Member]:
         return [m for m in self.members if m.warm_since is not None and m.leaving_since is None]
 
+    def add(self, member: Member) -> None:
+        self.members.append(member)
+
+    def activate(self, members: list[Member]) -> None:
+        self.active = members
+
+    def note_warm(self, member: Member, now: float) -> None:
+        """Its fork server has imported torch, so it can start ranks at once."""
+        member.warm_since = member.warm_since or now
+
+    def note_memory(self, member: Member, available: int) -> None:
+        member.available_memory = available
+
+    def note_trained(self) -> None:
+        for member in self.active:
+            member.has_trained = True
+
+    def note_leaving(self, member: Member, now: float) -> None:
+        """A spare can go at once. An active node has to wait until its share is saved."""
+        member.leaving_since = now
+        if member not in self.active:
+            member.dismiss("preempted")
+
     def remove(self, member: Member, how: str) -> None:
         if member in self.members:
             self.members.remove(member)

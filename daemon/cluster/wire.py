@@ -113,7 +113,8 @@ class _MessageReader(pickle.Unpickler):
     """It makes plain data and our messages. Having the token must not mean running code here."""
 
     def find_class(self, module: str, name: str) -> type:
-        found = vars(sys.modules[module]).get(name) if module in _MESSAGE_MODULES else None
+        members = vars(sys.modules[module]) if module in _MESSAGE_MODULES else {}
+        found: type | None = members.get(name)
         is_own = isinstance(found, type) and found.__module__ == module
         if is_own and found and (dataclasses.is_dataclass(found) or issubclass(found, BaseModel)):
             return found

@@ -31,6 +31,14 @@ class Goodput:
         self.spend(self.activity)
         self.activity = activity
 
+    def stepped(self, activity: Activity, blocked_seconds: float) -> None:
+        """A step has ended. The part of it that did not go into snapshots went to `activity`."""
+        if not self._is_in_a_step:
+            self.spend(self.activity)
+        self.spend("blocked", at_most=blocked_seconds)
+        self.activity = activity
+        self.spend(activity)
+
     def break_down(self) -> None:
         """The ranks have failed, so the step that they were in counts as part of the recovery."""
         self.spend("recovering" if self._is_in_a_step else self.activity)

@@ -61,13 +61,13 @@ class Attempt:
     async def run(self) -> Ending:
         run, leader = self._run, self._leader
         try:
-            leader.node.on_message = self._hear
+            leader.node.on_message.connect(self._hear)
             await start_ranks(self._nodes, leader.node, self._plan)
             leader.orders.connect(leader.node.tell_first_rank)
             last_tick = time.monotonic()
             while self._ending is None or time.monotonic() < self._end_at:
                 self._grant()
-                await run.changed(_TICK_SECONDS)
+                await run.wakeup.changed(_TICK_SECONDS)
                 self._watchdog.tick(time.monotonic() - last_tick)
                 last_tick = time.monotonic()
                 if self._ending is None:
@@ -81,8 +81,8 @@ class Attempt:
             leader.slots.revoke()
             if self._staged:  # it was never whole
                 leader.clock.lost(self._staged.reason)
-            run.workers.clear()
-            run.wake()
+            run.training.ranks_ended()
+            run.wakeup.wake()
         return self._divergence or self._ending
 
     def _end(self, ending: Ending, after: float = 0.0) -> None:
@@ -90,7 +90,7 @@ class Attempt:
         if self._ending is None or (isinstance(self._ending, Broke) and self._end_at and not after):
             self._ending = ending
             self._end_at = time.monotonic() + after if after else 0.0
-            self._run.wake()
+            self._run.wakeup.wake()
 
     def _grant(self) -> None:
         if (slot := self._leader.slots.grant()) is not None:
@@ -100,11 +100,11 @@ class Attempt:
         """Act on wishes and on the clock."""
         run, watchdog = self._run, self._watchdog
         grace = run.config.settings.recovery.grace_seconds
-        notice = run.first_notice
+        notice = run.wishes.first_notice
         waited = 0.0 if notice is None else time.monotonic() - notice
         leaving = self._reason_to_leave()
-        goes_back = run.wanted_return and run.wanted_return.is_checked and not leaving
-        if run.fatal or goes_back or (leaving and not self.was_ready):
+        goes_back = run.wishes.rollback and run.wishes.rollback.is_checked and not leaving
+        if run.wishes.fatal or goes_back or (leaving and not self.was_ready):
             self._end(Left())
         elif run.roster.lost:
             self._end(Broke("crash", "a node was lost"))
@@ -125,9 +125,9 @@ class Attempt:
 
     def _reason_to_leave(self) -> Reason | None:
         run = self._run
-        if run.leaving or run.first_notice is not None:
-            return run.leaving or "preempt"
-        if run.is_released:
+        if run.wishes.leaving or run.wishes.first_notice is not None:
+            return run.wishes.leaving or "preempt"
+        if run.wishes.is_released:
             return "pause"
         can_resize = self.was_ready and self._leader.checkpointer.retry_at is None
         return "resize" if can_resize and self._leader.wanted_nodes() != self._nodes else None
@@ -138,19 +138,25 @@ class Attempt:
             self._watchdog.heard()
         match message:
             case m.Advanced(progress, metrics, samples, blocked_seconds):
-                if run.goodput.activity not in ("useful", "replayed"):
-                    run.goodput.switch("useful")
-                run.goodput.spend("blocked", at_most=blocked_seconds)
-                self._on_advance(progress, metrics, samples)
+                run.lifecycle.stepped(run.training.advanced(progress, samples), blocked_seconds)
+                run.records.add_metrics(progress.step, metrics)
+                self._watchdog.heard("step")
+                leader.clock.advanced()
+                run.training.on_metrics(metrics)
             case m.Beat(phase, waiting):
-                self._on_beat(phase, waiting)
+                self._watchdog.heard(phase)
+                before = run.lifecycle.phase
+                run.lifecycle.heard_beat(waiting)
+                if run.lifecycle.phase != before:
+                    run.wakeup.wake()
             case m.Probed(probes):
                 run.records.add_probes(probes)
                 leader.flush_soon()
             case m.Staging(slot):
                 leader.slots.overwriting(slot)
             case m.Staged():
-                run.progress, self._staged = message.progress, message
+                self._staged = message
+                run.training.stands_at(message.progress)
                 leader.clock.staged(time.monotonic(), message.reason)
                 if message.reason:  # the commit needs this, and the ranks are still copying
                     leader.flush_soon()
@@ -160,19 +166,19 @@ class Attempt:
                 self._take_if_whole()
             case m.Obeyed(order, place):
                 if order.action == "resume":
-                    run.phase = "running"
+                    run.lifecycle.resumed()
                 leader.obeyed(order, place)
             case m.Started(pid):
-                run.workers[rank] = pid
+                run.training.rank_started(rank, pid)
             case m.Compiling(has_begun):
                 self._watchdog.compiles(rank, has_begun)
             case m.Ready(progress, notes, origin):
-                run.origin = origin
+                run.training.restored(progress, origin)
                 if run.records.journal.device != origin.device:
                     run.records.record(UsesDevice(device=origin.device))
                 self._on_ready(progress, notes)
             case m.Signalled(name, reached):
-                run.lose_soon(run.roster.host_of(reached), f"{name} reached a rank")
+                run.wishes.lose_soon(run.roster.host_of(reached), f"{name} reached a rank")
             case m.Warned(text):
                 log.warning("%s", text)
             case m.Diverged():
@@ -182,7 +188,7 @@ class Attempt:
                 self._end(Left(), after=_CLEAN_UP_SECONDS)
                 if len(self._done) == self._rank_count:
                     self._end_at = 0.0
-                    run.wake()
+                    run.wakeup.wake()
             case m.Failed("peer", cause, trace):
                 self._end(
                     Broke("crash", f"rank {rank} failed: {cause}", rank, trace), _ECHO_SECONDS
@@ -206,15 +212,11 @@ class Attempt:
     def _on_ready(self, progress: Progress, notes: tuple[str, ...]) -> None:
         run, resume = self._run, self._plan.resume
         self.was_ready = True
-        for member in self._nodes:
-            member.has_trained = True
+        run.roster.note_trained()
         self._watchdog.heard("step")
-        run.progress = progress
-        run.phase = "paused" if self._plan.paused else "running"
+        run.lifecycle.enter("paused" if self._plan.paused else "running")
         run.records.rewind(progress.step)
         run.records.claim()
-        run.goodput.switch("paused" if self._plan.paused else "useful")
-        run.throughput.restart()
         self._leader.flush_soon()
         place = f"step {progress.step} of {progress.total_steps or '?'}"
         if run.roster.most > 1:
@@ -224,12 +226,12 @@ class Attempt:
         else:
             source = "memory" if isinstance(resume, m.FromMemory) else f"checkpoint {resume.id}"
             log.info("resumed at %s from %s", place, source)
-        if resume or run.restarts:
+        if resume or run.lifecycle.restarts:
             run.records.events.add("restart", progress.step, f"resumed at {place}")
-        run.wake()
+        run.wakeup.wake()
         if self._plan.paused:
             log.info("the run is paused; `traind resume` goes on")
-        if (skips := self._plan.steering.skips) and not run.restarts:
+        if (skips := self._plan.steering.skips) and not run.lifecycle.restarts:
             log.warning(
                 "after a rollback to step %d, this run leaves out the data from there to sample %d "
                 "of epoch %d. To train on all of it, %s",
@@ -238,41 +240,13 @@ class Attempt:
         for note in notes:
             log.warning("%s", note)
 
-    def _on_advance(self, progress: Progress, metrics: dict[str, float], samples: int) -> None:
-        run = self._run
-        is_new = (
-            progress.step > run.furthest_step if samples else progress.step >= run.furthest_step
-        )
-        run.goodput.activity = "useful" if is_new else "replayed"
-        run.goodput.spend(run.goodput.activity)
-        run.progress, run.furthest_step = progress, max(run.furthest_step, progress.step)
-        run.records.add_metrics(progress.step, metrics)
-        if samples:
-            run.throughput.stepped(samples)
-        self._watchdog.heard("step")
-        self._leader.clock.advanced()
-        run.on_metrics(metrics)
-
-    def _on_beat(self, phase: str, waiting: Literal["pause", "buffer"] | None) -> None:
-        run = self._run
-        self._watchdog.heard(phase)
-        if run.goodput.activity == "paused":
-            run.throughput.restart()
-        if waiting:
-            run.goodput.switch("paused" if waiting == "pause" else "blocked")
-        elif run.goodput.activity in ("paused", "blocked"):
-            run.goodput.switch("useful")
-        before, run.phase = run.phase, "paused" if waiting == "pause" else "running"
-        if run.phase != before:
-            run.wake()
-
     def _on_divergence(self, diverged: m.Diverged) -> None:
         if diverged.action in ("rollback", "fail"):
             self._divergence = diverged  # the ranks are leaving
             return
         then = "skipped the batch" + (" and paused" if diverged.action == "pause" else "")
         message = f"after step {diverged.progress.step} {diverged.cause}: {then}"
-        self._run.note_failure("divergence", message)
+        self._run.lifecycle.note_failure("divergence", message)
         if diverged.action == "pause":
             self._run.records.record(Pause())
             self._leader.flush_soon()

@@ -11,7 +11,7 @@ from traind.core.steering import place_of
 from traind.daemon.cluster.roster import Member
 from traind.daemon.lead.leader import Leader
 from traind.daemon.lead.orders import EVALUATION_NEEDS_THE_DEVICE
-from traind.daemon.lead.run import ReturnWish, Run
+from traind.daemon.lead.run import RollbackWish, Run
 from traind.daemon.node.link import ChildDied
 from traind.daemon.records.checkpoints import go_back
 
@@ -28,34 +28,33 @@ class BetweenAttempts:
     async def wait_for_work(self) -> bool:
         """True once `roster.active` can start ranks. False means: leave."""
         run, roster = self._run, self._roster
-        while not run.leaving:
-            if run.fatal:
-                raise run.fatal
-            if (wish := run.wanted_return) and wish.is_checked:
+        while not run.wishes.leaving:
+            if run.wishes.fatal:
+                raise run.wishes.fatal
+            if (wish := run.wishes.rollback) and wish.is_checked:
                 await self._go_back(wish)
                 continue
             if roster.leavers:
                 await self._let_leavers_go()
                 continue
-            if run.is_released:
-                run.phase = "paused"
-                run.goodput.switch("paused")
+            if run.wishes.is_released:
+                run.lifecycle.enter("paused")
             elif await self._has_nodes():
-                return not run.leaving
+                return not run.wishes.leaving
             self._answer_orders()
-            run.wake()
-            await run.changed(_LOOK_SECONDS)
+            run.wakeup.wake()
+            await run.wakeup.changed(_LOOK_SECONDS)
         return False
 
     async def _has_nodes(self) -> bool:
         run, leader, roster = self._run, self._leader, self._roster
-        if run.phase not in ("starting", "recovering"):
-            run.phase = "recovering" if roster.active and run.phase != "paused" else "starting"
-            run.goodput.switch(run.phase)
-        await run.unless_leaving(self._warm_up())
-        if run.leaving or (wanted := leader.wanted_nodes()) is None:
+        if run.lifecycle.phase not in ("starting", "recovering"):
+            was_training = roster.active and run.lifecycle.phase != "paused"
+            run.lifecycle.enter("recovering" if was_training else "starting")
+        await run.wishes.unless_leaving(self._warm_up())
+        if run.wishes.leaving or (wanted := leader.wanted_nodes()) is None:
             self._say_what_is_missing()
-            return bool(run.leaving)
+            return bool(run.wishes.leaving)
         self._said = ""
         if wanted != roster.active:
             await self._change_nodes(wanted)
@@ -64,7 +63,7 @@ class BetweenAttempts:
     async def _warm_up(self) -> None:
         with contextlib.suppress(ChildDied):  # the attempt will meet this too, and report it
             await self._leader.node.forker.warm()
-        self._roster.own.warm_since = self._roster.own.warm_since or time.monotonic()
+        self._roster.note_warm(self._roster.own, time.monotonic())
 
     async def _change_nodes(self, wanted: list[Member]) -> None:
         unsaved = await self._leader.save_last("resize")
@@ -73,23 +72,23 @@ class BetweenAttempts:
         else:
             self._leader.change_nodes(wanted)
 
-    async def _go_back(self, wish: ReturnWish) -> None:
+    async def _go_back(self, wish: RollbackWish) -> None:
         run, progress = self._run, wish.target.progress
         await self._leader.checkpointer.settle()
         try:
             await go_back(run.records, wish.target)
         except TraindError as error:
-            wish.error = error
+            run.wishes.end_rollback(wish, error)
         else:
             log.info("rolled back to checkpoint %s at step %d", wish.target.id, progress.step)
             self._leader.slots.drop_after(-1)
-            run.progress, run.furthest_step = progress, progress.step
+            run.training.stands_at(progress)
+            run.training.rolled_back(progress.step)
             with contextlib.suppress(OSError, FencedError):  # the command meets these too
                 await run.records.in_thread(lambda: run.records.drop_probes_after(progress.step))
                 await run.records.flush()  # the decision is durable before anything goes
                 self._leader.checkpointer.sweep_soon()
-        run.wanted_return = None
-        run.wake()
+            run.wishes.end_rollback(wish)
 
     async def _let_leavers_go(self) -> None:
         leavers = self._roster.leavers
@@ -108,7 +107,7 @@ class BetweenAttempts:
             if order.action == "scale":
                 saved = leader.snapshot or self._run.records.catalog.newest
                 leader.obeyed(order, place_of(saved.progress if saved else Progress()))
-            elif order.action == "evaluate" and self._run.is_released:
+            elif order.action == "evaluate" and self._run.wishes.is_released:
                 leader.orders.refuse(order.id, TraindError(EVALUATION_NEEDS_THE_DEVICE))
         if leader.orders.want_snapshot or is_retry_due:
             leader.save_from_memory("pause" if self._run.records.journal.pause else "request")

@@ -84,18 +84,18 @@ class Checkpointer:
         except SaveError as error:
             message = f"the checkpoint of step {staged.progress.step} failed: {error}"
             poisoned = isinstance(error, PoisonedError)
-            self._run.note_failure("divergence" if poisoned else "checkpoint", message)
+            self._run.lifecycle.note_failure("divergence" if poisoned else "checkpoint", message)
             self.retry_at = None if poisoned else time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
             raise type(error)(message) from None
         except FencedError as error:
-            self._run.abort(error)
+            self._run.wishes.abort(error)
             raise
         finally:
             self._slots.unpin(staged.slot)
-            self._run.wake()
+            self._run.wakeup.wake()
         self.retry_at, self._retry_seconds = None, _FIRST_RETRY_SECONDS
-        self._run.clear_failure("checkpoint")
+        self._run.lifecycle.clear_failure("checkpoint")
         return checkpoint
 
     async def _existing(self, staged: Staged, scale: float) -> Checkpoint | None:
@@ -130,7 +130,7 @@ class Checkpointer:
                     await self._records.in_thread(self._records.tidy)
                 if isinstance(error, PoisonedError):
                     raise
-                is_hurried = self._run.leaving or self._run.first_notice is not None
+                is_hurried = self._run.wishes.leaving or self._run.wishes.first_notice is not None
                 if is_hurried:
                     delays = [delay for delay in delays if delay in _QUICK_RETRY_SECONDS]
                 if not delays or self._run.roster.lost:
@@ -157,7 +157,7 @@ class Checkpointer:
                 raise (PoisonedError if written.poisoned else SaveError)(written.cause)
             assert isinstance(written, Written)
             shards += written.shards
-        goodput = self._run.goodput.totals()
+        goodput = self._run.lifecycle.goodput.totals()
 
         def commit() -> tuple[Checkpoint, Manifest]:
             parent = records.catalog.newest
@@ -184,7 +184,7 @@ class Checkpointer:
             return checkpoint, manifest
 
         checkpoint, manifest = await records.in_thread(commit)
-        self._run.on_commit(manifest)
+        self._run.training.on_commit(manifest)
         return checkpoint
 
     def _kept(self, *coming: Progress) -> list[Checkpoint]:
@@ -200,7 +200,7 @@ class Checkpointer:
 
         Until it has got past all that was set aside, it may yet return to any of that line.
         """
-        journal, wish = self._records.journal, self._run.wanted_return
+        journal, wish = self._records.journal, self._run.wishes.rollback
         held = {*journal.pins, *([wish.target.id] if wish else [])}
         set_aside = self._records.catalog.set_aside
         if any(each.progress.step >= step for each in set_aside):
@@ -219,6 +219,8 @@ class Checkpointer:
                 await self._records.in_thread(self._records.sweep)
                 await self._records.in_thread(self._records.events.flush)
             except OSError as error:
-                self._run.note_failure("storage", f"cannot remove old checkpoints: {error}")
+                self._run.lifecycle.note_failure(
+                    "storage", f"cannot remove old checkpoints: {error}"
+                )
             except FencedError as error:
-                self._run.abort(error)
+                self._run.wishes.abort(error)

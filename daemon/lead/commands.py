@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from traind.core.errors import BusyError, ConflictError, TraindError
 from traind.core.journal import Command, CommandEnded, CommandKind, Pause, Resume, now
 from traind.daemon.lead.orders import EVALUATION_NEEDS_THE_DEVICE, Answer, Orders
-from traind.daemon.lead.run import ReturnWish, Run
+from traind.daemon.lead.run import RollbackWish, Run
 from traind.daemon.records import checkpoints
 
 log = logging.getLogger("traind")
@@ -52,28 +52,28 @@ class Commands:
     def pause(self, release: bool) -> Command:
         self._refuse_if_ending("pause")
         records = self._run.records
-        if records.journal.pause is None or (release and not self._run.is_released):
+        if records.journal.pause is None or (release and not self._run.wishes.is_released):
             log.info("pausing" + (" and freeing the device" if release else ""))
             records.record(Pause(release=release))
-        self._orders.overtake(self._run.progress.step)
+        self._orders.overtake(self._run.training.progress.step)
         return self._start("pause", self._paused(self._orders.issue("pause", "pause")))
 
     def resume(self) -> Command:
         self._refuse_if_ending("resume")
-        if self._run.records.journal.pause is None and self._run.phase != "paused":
+        if self._run.records.journal.pause is None and self._run.lifecycle.phase != "paused":
             return self._start("resume", self._resumed(None))
         log.info("resuming")
         self._run.records.record(Resume())
-        self._orders.overtake(self._run.progress.step)
+        self._orders.overtake(self._run.training.progress.step)
         return self._start("resume", self._resumed(self._orders.issue("resume")))
 
     def stop(self) -> Command:
         run = self._run
-        if run.leaving != "stop" or run.outcome:
+        if run.wishes.leaving != "stop" or run.lifecycle.outcome:
             self._refuse_if_ending("stop")
             log.info("stopping on request")
             run.records.record(Resume(kind="stop"))
-            run.leaving = "stop"
+            run.wishes.leave("stop")
         return self._start("stop", self._stopped())
 
     def scale_lr(self, scale: float) -> Command:
@@ -86,7 +86,7 @@ class Commands:
         self._refuse_if_ending("evaluate")
         if self._run.config.settings.data.val is None:
             raise ConflictError("cannot evaluate: the config has no data.val")
-        if self._run.is_released:
+        if self._run.wishes.is_released:
             raise ConflictError(EVALUATION_NEEDS_THE_DEVICE)
         return self._start("evaluate", self._obeyed(self._orders.issue("evaluate")))
 
@@ -95,10 +95,10 @@ class Commands:
         self._refuse_if_ending("roll back")
         target = checkpoints.find_checkpoint(run.records, identifier)
         checkpoints.abandoned_by(run.records, target)
-        if run.wanted_return:
+        if run.wishes.rollback:
             raise ConflictError("cannot roll back: another rollback is under way")
-        run.wanted_return = ReturnWish(target)
-        return self._start("rollback", self._returned(run.wanted_return), checkpoint=identifier)
+        wish = run.wishes.want_rollback(target)
+        return self._start("rollback", self._returned(wish), checkpoint=identifier)
 
     def pin(self, identifier: str, pinned: bool) -> Command:
         self._refuse_if_ending("pin a checkpoint")
@@ -120,8 +120,8 @@ class Commands:
             await asyncio.wait(tasks)
 
     def _refuse_if_ending(self, verb: str) -> None:
-        if self._run.leaving or self._run.outcome:
-            raise ConflictError(f"cannot {verb}: the run is {self._run.state}")
+        if self._run.wishes.leaving or self._run.lifecycle.outcome:
+            raise ConflictError(f"cannot {verb}: the run is {self._run.lifecycle.state}")
         if len(self._tasks) >= _MOST_PENDING and verb != "stop":
             raise BusyError(f"cannot {verb}: {_MOST_PENDING} commands are pending")
 
@@ -133,7 +133,7 @@ class Commands:
         if len(self._known) > _KEPT_COMMANDS:
             del self._known[next(iter(self._known))]
         self._tasks[command.id] = asyncio.create_task(self._follow(command, effect))
-        self._run.wake()
+        self._run.wakeup.wake()
         return command
 
     async def _follow(self, command: Command, effect: Coroutine[Any, Any, _Effect]) -> None:
@@ -143,7 +143,7 @@ class Commands:
                 result.step, saved = await effect
                 result.state, result.checkpoint = "done", result.checkpoint or saved
             except (TraindError, asyncio.CancelledError) as error:
-                cause = f": {self._run.fatal}" if self._run.fatal else ""
+                cause = f": {self._run.wishes.fatal}" if self._run.wishes.fatal else ""
                 result.state, result.error = "failed", str(error) or f"the run ended first{cause}"
             await self._record(result)
         finally:
@@ -156,12 +156,14 @@ class Commands:
         about = command.checkpoint or command.scale
         text = f"{command.kind} {about}" if about else command.kind
         if command.error:
-            records.events.add("command", run.progress.step, f"{text}: {command.error}", "warning")
+            records.events.add(
+                "command", run.training.progress.step, f"{text}: {command.error}", "warning"
+            )
         else:
             records.events.add("command", command.step or 0, text)
             if command.kind in ("lr", "pin", "unpin"):
                 log.info("%s, at step %d", text, command.step)
-        if records.is_claimed and not run.fatal:
+        if records.is_claimed and not run.wishes.fatal:
             records.record(CommandEnded(command=command))
             with contextlib.suppress(OSError, TraindError):  # a later flush will report the store
                 await asyncio.wait_for(asyncio.shield(self._flush()), _RECORDING_SECONDS)
@@ -176,16 +178,15 @@ class Commands:
         await self._make_durable()
         return _Effect(step)
 
-    async def _returned(self, wish: ReturnWish) -> _Effect:
+    async def _returned(self, wish: RollbackWish) -> _Effect:
         run = self._run
         try:
             await checkpoints.check_intact(run.records, wish.target)
         except TraindError:
-            run.wanted_return = None
+            run.wishes.end_rollback(wish)
             raise
-        wish.is_checked = True
-        run.wake()
-        await run.until(lambda: run.wanted_return is not wish)
+        run.wishes.confirm_rollback(wish)
+        await run.wakeup.until(lambda: run.wishes.rollback is not wish)
         if wish.error:
             raise wish.error
         await self._make_durable()
@@ -212,23 +213,23 @@ class Commands:
             effect = await self._saved(order)
         except TraindError as error:
             raise TraindError(f"the run pauses, but {error}") from None
-        if run.records.journal.pause and not run.leaving:
-            await run.until(lambda: not run.is_released or not run.workers)
+        if run.records.journal.pause and not run.wishes.leaving:
+            await run.wakeup.until(lambda: not run.wishes.is_released or not run.training.workers)
         return effect
 
     async def _resumed(self, order: asyncio.Future[Answer] | None) -> _Effect:
         if self._run.records.is_claimed:  # also when repeated: the first may not have been recorded
             await self._make_durable()
-        return _Effect((await order).step if order else self._run.progress.step)
+        return _Effect((await order).step if order else self._run.training.progress.step)
 
     async def _stopped(self) -> _Effect:
         run = self._run
         with contextlib.suppress(TraindError):  # the outcome says whether the store works
             await self._make_durable()
-        await run.until(lambda: run.outcome)
-        if run.outcome not in ("stopped", "finished"):
-            cause = f": {run.last_error.message}" if run.last_error else ""
-            raise TraindError(f"the run ended as {run.outcome}{cause}")
+        await run.wakeup.until(lambda: run.lifecycle.outcome)
+        if run.lifecycle.outcome not in ("stopped", "finished"):
+            cause = f": {run.lifecycle.last_error.message}" if run.lifecycle.last_error else ""
+            raise TraindError(f"the run ended as {run.lifecycle.outcome}{cause}")
         newest = run.records.catalog.newest
         return _Effect(newest.progress.step, newest.id) if newest else _Effect(0)
 

@@ -100,10 +100,10 @@ class Followers:
                 how = await peer.serve(self._timeout, self._pulse)
             finally:
                 member = self._peers.pop(peer)
-            if member and not member.lost and not self._run.outcome:
+            if member and not member.lost and not self._run.lifecycle.outcome:
                 log.warning("node %s is lost: %s", member.name, how)
                 self._run.roster.remove(member, how)
-                self._run.wake()
+                self._run.wakeup.wake()
 
     async def _answer(self, peer: Peer, request: p.Request, emit: Emit) -> NodeAnswer:
         if not isinstance(request, p.Join):
@@ -125,11 +125,11 @@ class Followers:
             last = p.Dismissal(outcome, EXIT_PREEMPTED if outcome == "preempted" else EXIT_FAILED)
             self._keep(asyncio.create_task(peer.part_with(last)))
 
-        peer.name = request.name
+        peer.rename(request.name)
         self._peers[peer] = member = Member(
             request.name, request.order, request.ranks, peer.ask, dismiss
         )
-        self._run.roster.members.append(member)
+        self._run.roster.add(member)
         log.info("node %s has joined", member.name)
         return None
 
@@ -139,12 +139,12 @@ class Followers:
             case p.FromRank(rank, said) if member and not member.lost:
                 self._leader.node.on_message(rank, said)
             case p.Presence(is_warm, is_leaving, available_memory) if member:
-                member.available_memory = available_memory
-                if is_warm and member.warm_since is None:
-                    member.warm_since = time.monotonic()
+                self._run.roster.note_memory(member, available_memory)
+                if is_warm:
+                    self._run.roster.note_warm(member, time.monotonic())
                 if is_leaving:
-                    self._run.lose_soon(member, "it has had a notice")
-                self._run.wake()
+                    self._run.wishes.lose_soon(member, "it has had a notice")
+                self._run.wakeup.wake()
             case p.WantsCheckpoint(cause):
                 self._checkpoint(f"on node {peer.name}, {cause}")
 
@@ -159,11 +159,11 @@ class Followers:
 
     async def _keep_lease(self) -> None:
         roster = self._run.roster
-        while not self._run.outcome:
+        while not self._run.lifecycle.outcome:
             try:
                 await self._renew(has_quorum=len(roster.members) >= roster.fewest)
             except FencedError as error:
-                self._run.abort(error)
+                self._run.wishes.abort(error)
                 return
             except OSError:
                 pass  # followers go by the connection, and the flushes report the store

@@ -9,7 +9,6 @@ from traind.core.errors import TraindError
 from traind.core.journal import Evaluate, FencedError, Rescale
 from traind.core.manifest import STREAM_READERS, Reason
 from traind.core.messages import (
-    SLOTS,
     STAGING_ACTIONS,
     Copied,
     FromCheckpoint,
@@ -73,7 +72,7 @@ class Leader:
 
     def change_nodes(self, nodes: list[Member]) -> None:
         """What the old one has in memory is given up. No write may be under way."""
-        self._run.roster.active = nodes
+        self._run.roster.activate(nodes)
         self.slots.clear()
         self._slots_are_sized = False
 
@@ -151,18 +150,18 @@ class Leader:
             try:
                 await records.flush()
                 # Only once an older one has loaded. Until then the user may yet mend them.
-                if run.phase in ("running", "paused"):
+                if run.lifecycle.phase in ("running", "paused"):
                     await records.in_thread(records.catalog.mark_damaged)
-                run.clear_failure("storage")
+                run.lifecycle.clear_failure("storage")
             except OSError as error:
-                run.note_failure("storage", f"cannot write to the store: {error}")
+                run.lifecycle.note_failure("storage", f"cannot write to the store: {error}")
             except FencedError as error:
-                run.abort(error)
+                run.wishes.abort(error)
 
     def _size_slots(self, size: int) -> None:
         self._slots_are_sized = True
         roster = self._run.roster
-        roster.own.available_memory = available_memory()
+        roster.note_memory(roster.own, available_memory())
         for member in roster.active:
             share = size * member.ranks // sum(each.ranks for each in roster.active)
             if not fits_in_memory(share, member.available_memory):
@@ -172,4 +171,4 @@ class Leader:
                     *(share >> 20, member.available_memory >> 20, member.name),
                 )
                 return
-        self.slots.usable = SLOTS
+        self.slots.use_all()

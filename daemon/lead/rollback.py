@@ -15,9 +15,8 @@ from traind.daemon.records.checkpoints import go_back
 async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:
     """A run that has to leave first is not rolled back. The next daemon meets the same batch."""
     if diverged.action == "fail":
-        raise run.fail("divergence", TraindError(_cause(diverged)))
-    run.phase = "recovering"
-    run.goodput.switch("recovering")
+        raise run.lifecycle.fail("divergence", TraindError(_cause(diverged)))
+    run.lifecycle.enter("recovering")
     await leader.checkpointer.settle()  # the ranks have staged how far they got
     if leader.checkpointer.retry_at:
         await leader.save_last("failure")
@@ -25,8 +24,8 @@ async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:
         try:
             return await _roll_back_or_give_up(run, leader, diverged)
         except StoreError as error:
-            await run.wait_for_store(str(error))
-            if run.leaving:
+            await run.lifecycle.wait_for_store(str(error))
+            if run.wishes.leaving:
                 return None
 
 
@@ -57,8 +56,8 @@ async def _roll_back_or_give_up(run: Run, leader: Leader, diverged: Diverged) ->
     await records.rearrange()
     leader.slots.drop_after(skip.step)
     leader.flush_soon()
-    run.furthest_step = skip.step
-    run.note_failure("divergence", f"{cause}: rolling back to step {skip.step}")
+    run.training.rolled_back(skip.step)
+    run.lifecycle.note_failure("divergence", f"{cause}: rolling back to step {skip.step}")
 
 
 async def _give_up(run: Run, leader: Leader, cause: str) -> TraindError:
@@ -68,12 +67,12 @@ async def _give_up(run: Run, leader: Leader, cause: str) -> TraindError:
     if furthest := await _first_intact(run, [intact[index] for index in order]):
         await go_back(run.records, furthest, undoes_detours=True)
         leader.slots.drop_after(-1)
-        run.progress = furthest.progress
+        run.training.stands_at(furthest.progress)
         cause += (
-            f". The run stands at step {run.progress.step}, the furthest that it got to. Mend the "
-            "cause, and the same command goes on from there"
+            f". The run stands at step {furthest.progress.step}, the furthest that it got to. "
+            "Mend the cause, and the same command goes on from there"
         )
-    return run.fail("divergence", TraindError(cause))
+    return run.lifecycle.fail("divergence", TraindError(cause))
 
 
 async def _first_intact(run: Run, candidates: list[Checkpoint]) -> Checkpoint | None:

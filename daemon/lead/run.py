@@ -1,17 +1,18 @@
-"""The live state of a run: what is known about it, and what is wished of it."""
+"""The live state of a run. Each fact has one owner, and only that owner's methods change it."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from traind.core.catalog import Checkpoint
+from traind.core.callback import Callback
+from traind.core.catalog import Catalog, Checkpoint
 from traind.core.config.loading import Config
 from traind.core.errors import TraindError, well_formed
-from traind.core.journal import Failure, FailureKind, Outcome, now
-from traind.core.manifest import Manifest
+from traind.core.journal import Failure, FailureKind, Journal, Outcome, now
+from traind.core.manifest import Manifest, Origin
 from traind.core.progress import Progress
 from traind.daemon.cluster.roster import Member, Roster
 from traind.daemon.lead.accounting import Goodput, Throughput
@@ -19,149 +20,255 @@ from traind.daemon.node.node import Node
 from traind.daemon.notices.departure import Departure
 from traind.daemon.records.records import Records
 from traind.daemon.records.status import Phase, State
-from traind.daemon.records.tensorboard import TensorBoard
+from traind.daemon.wakeup import Wakeup
 
 log = logging.getLogger("traind")
 
 _OUTAGE_SECONDS = 3.0
 
 
+class Training:
+    """The training as the daemon last heard of it.
+
+    The attempt reports here what the ranks say, and a rollback moves it back. The API reads it.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.progress = catalog.newest.progress if catalog.newest else Progress()
+        self.furthest_step = self.progress.step
+        """Steps up to this one have been trained before, so their time counts as replayed."""
+        self.origin = catalog.last_origin
+        """The config and the facts that the run trains with."""
+        self.workers: dict[int, int] = {}
+        """The pid of each live rank."""
+        self.throughput = Throughput()
+        self.on_metrics = Callback[[dict[str, float]]]()
+        self.on_commit = Callback[[Manifest]]()
+
+    def rank_started(self, rank: int, pid: int) -> None:
+        self.workers[rank] = pid
+
+    def ranks_ended(self) -> None:
+        self.workers.clear()
+
+    def restored(self, progress: Progress, origin: Origin) -> None:
+        self.progress, self.origin = progress, origin
+        self.throughput.restart()
+
+    def advanced(self, progress: Progress, samples: int) -> bool:
+        """Returns whether this was new work, and not a replay. An evaluation has no samples."""
+        is_new = progress.step >= self.furthest_step + bool(samples)
+        self.progress, self.furthest_step = progress, max(self.furthest_step, progress.step)
+        if samples:
+            self.throughput.stepped(samples)
+        return is_new
+
+    def stands_at(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def rolled_back(self, step: int) -> None:
+        """The steps after this one will differ from before, so they count as new work again."""
+        self.furthest_step = step
+
+
 @dataclass
-class ReturnWish:
+class RollbackWish:
+    """A user's request to go back to a checkpoint. Only `Wishes` changes it."""
+
     target: Checkpoint
     is_checked: bool = False
-    """Until it is known to be intact, training goes on."""
+    """Training goes on until the target is known to be intact."""
     error: TraindError | None = None
 
 
-class Run:
-    """Signals and commands write wishes here, the supervisor acts on them, and the API reads."""
+class Wishes:
+    """What has been asked of the run: to leave, to roll back, or to end at once.
 
-    def __init__(
-        self,
-        config: Config,
-        records: Records,
-        accept_changes: bool,
-        node: Node,
-        departure: Departure,
-    ) -> None:
-        self.config, self.records, self.accept_changes = config, records, accept_changes
-        identity, cluster = node.identity, config.settings.cluster
-        own = Member(identity.name, identity.order, cluster.ranks_per_node, node.ask)
-        self.roster = Roster(own, identity.fewest_nodes, identity.most_nodes, cluster.join_seconds)
-        if config.settings.tensorboard:
-            records.tensorboard = TensorBoard(records.directory.path / "tensorboard")
-        newest = records.catalog.newest
-        self.progress = newest.progress if newest else Progress()
-        self.origin = records.catalog.last_origin
-        """The config and the facts that the run trains with, as last known."""
-        self.furthest_step = self.progress.step
-        self.phase: Phase = "starting"
-        self.outcome: Outcome | None = None
-        self.workers: dict[int, int] = {}
-        """Pids by rank."""
-        self.restarts = 0
-        self.last_error: Failure | None = None
-        self.goodput = Goodput(records.goodput)
-        self.throughput = Throughput()
-        self.on_metrics: Callable[[dict[str, float]], None] = lambda _: None
-        self.on_commit: Callable[[Manifest], None] = lambda _: None
+    Signals, commands and failed writes record a wish and return. The attempt and the supervisor
+    act on it when they next look. A wish to leave and a fatal error are never taken back.
+    """
 
-        self.leaving: Literal["stop", "preempt"] | None = None
+    def __init__(self, journal: Journal, roster: Roster, departure: Departure, wakeup: Wakeup):
+        self._journal, self._roster, self._wakeup = journal, roster, wakeup
         self.departure = departure
-        self.wanted_return: ReturnWish | None = None
-        self.is_over = False
-        """This daemon has nothing more to tell about it."""
+        self.leaving: Literal["stop", "preempt"] | None = None
+        self.rollback: RollbackWish | None = None
         self.fatal: TraindError | None = None
-        self._changed = asyncio.Event()
-        self._told_state: State | None = None
-        departure.on_notice = self._on_notice
-        if departure.since is not None:
-            self._on_notice(departure.cause)
-
-    @property
-    def state(self) -> State:
-        return self.outcome or ("draining" if self.leaving else self.phase)
 
     @property
     def is_released(self) -> bool:
-        pause = self.records.journal.pause
-        return pause is not None and pause.release
+        """Whether a pause is in force that frees the device, so that no ranks may run."""
+        return self._journal.pause is not None and self._journal.pause.release
 
     @property
     def first_notice(self) -> float | None:
         """When the first of the nodes that train learnt that it has to go."""
-        times = [self.departure.since, *(member.leaving_since for member in self.roster.active)]
+        times = [self.departure.since, *(member.leaving_since for member in self._roster.active)]
         return min((since for since in times if since is not None), default=None)
 
+    def leave(self, reason: Literal["stop", "preempt"]) -> None:
+        """Save and exit. The first reason counts."""
+        self.leaving = self.leaving or reason
+
     def lose_soon(self, member: Member, cause: str) -> None:
-        if member is self.roster.own:
+        """A node has to go. If it is this one, the whole daemon drains."""
+        if member is self._roster.own:
             self.departure.announce(cause)
         elif member.leaving_since is None:
             log.info("node %s is leaving: %s", member.name, cause)
-            member.leaving_since = time.monotonic()
-            if member not in self.roster.active:
-                member.dismiss("preempted")
-            self.wake()
-
-    def _on_notice(self, cause: str) -> None:
-        if self.outcome is None:
-            log.info("%s: finishing the step, saving and exiting", cause, extra={"is_local": True})
-            self.leaving = self.leaving or "preempt"
-            self.wake()
+            self._roster.note_leaving(member, time.monotonic())
+            self._wakeup.wake()
 
     def abort(self, error: TraindError) -> None:
         """End the run without another write to the store."""
         self.fatal = error
-        self.wake()
+        self._wakeup.wake()
+
+    def want_rollback(self, target: Checkpoint) -> RollbackWish:
+        self.rollback = RollbackWish(target)
+        return self.rollback
+
+    def confirm_rollback(self, wish: RollbackWish) -> None:
+        wish.is_checked = True
+        self._wakeup.wake()
+
+    def end_rollback(self, wish: RollbackWish, error: TraindError | None = None) -> None:
+        wish.error, self.rollback = error, None
+        self._wakeup.wake()
+
+    async def unless_leaving(self, work: Coroutine[None, None, None]) -> None:
+        """Wait for `work`, and cancel it if the run is to leave first."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._wakeup.wake())
+        await self._wakeup.until(lambda: task.done() or self.leaving)
+        task.cancel()
+
+
+class Lifecycle:
+    """What the run is doing, what has gone wrong, and how it ended.
+
+    The supervisor and the attempt report what happens. The phase and the goodput's activity
+    change here and nowhere else, so the status and the time accounts tell the same story.
+    """
+
+    def __init__(self, records: Records, wishes: Wishes, training: Training) -> None:
+        self._events, self._wishes, self._training = records.events, wishes, training
+        self.phase: Phase = "starting"
+        self.goodput = Goodput(records.goodput)
+        self.outcome: Outcome | None = None
+        self.restarts = 0
+        self.last_error: Failure | None = None
+        self._told_state: State | None = None
+
+    @property
+    def state(self) -> State:
+        return self.outcome or ("draining" if self._wishes.leaving else self.phase)
+
+    def announce_state(self) -> None:
+        """Add an event if the state has changed. Every wake-up calls this."""
+        if self.state != self._told_state:
+            self._told_state = self.state
+            self._events.add("state", self._training.progress.step, self.state)
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self.goodput.switch("useful" if phase == "running" else phase)
+
+    def resumed(self) -> None:
+        """The ranks have left a pause. Its time ends with their next beat or step."""
+        self.phase = "running"
+
+    def heard_beat(self, waiting: Literal["pause", "buffer"] | None) -> None:
+        if self.goodput.activity == "paused":
+            self._training.throughput.restart()
+        if waiting:
+            self.goodput.switch("paused" if waiting == "pause" else "blocked")
+        elif self.goodput.activity in ("paused", "blocked"):
+            self.goodput.switch("useful")
+        self.phase = "paused" if waiting == "pause" else "running"
+
+    def stepped(self, is_new: bool, blocked_seconds: float) -> None:
+        self.goodput.stepped("useful" if is_new else "replayed", blocked_seconds)
+
+    def waits_for_last_checkpoint(self) -> None:
+        self.goodput.switch("blocked")
+
+    def broke_down(self, has_trained: bool) -> None:
+        self.phase = "recovering" if has_trained else "starting"
+        self.goodput.break_down()
+
+    def count_restart(self) -> None:
+        self.restarts += 1
+
+    def end(self, outcome: Outcome | None) -> None:
+        self.outcome = outcome
 
     def note_failure(
         self, kind: FailureKind, message: str, rank: int | None = None, traceback: str | None = None
     ) -> None:
-        step = self.progress.step
+        """Report something that the run may yet recover from."""
+        step = self._training.progress.step
         message, traceback = well_formed(message), traceback and well_formed(traceback)
         is_news = not (self.last_error and self.last_error.traceback == traceback)
         self.last_error = Failure(
             kind=kind, message=message, step=step, time=now(), rank=rank, traceback=traceback
         )
-        self.records.events.add("failure", step, message, "warning")
+        self._events.add("failure", step, message, "warning")
         log.warning("%s", f"{message}\n{traceback.rstrip()}" if traceback and is_news else message)
-
-    def fail(self, kind: FailureKind, error: TraindError) -> TraindError:
-        """Returns the error that ends the run, for the caller to raise."""
-        step = self.progress.step
-        self.last_error = Failure(kind=kind, message=str(error), step=step, time=now())
-        return error
-
-    async def wait_for_store(self, cause: str) -> None:
-        self.note_failure("storage", f"{cause}; waiting for the store")
-        await self.unless_leaving(asyncio.sleep(_OUTAGE_SECONDS))
 
     def clear_failure(self, kind: FailureKind) -> None:
         if self.last_error and self.last_error.kind == kind:
             self.last_error = None
 
-    def wake(self) -> None:
-        """Tell those in `changed` and `until` to look again."""
-        if self.state != self._told_state:
-            self._told_state = self.state
-            self.records.events.add("state", self.progress.step, self.state)
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def fail(self, kind: FailureKind, error: TraindError) -> TraindError:
+        """Returns the error that ends the run, for the caller to raise."""
+        step = self._training.progress.step
+        self.last_error = Failure(kind=kind, message=str(error), step=step, time=now())
+        return error
 
-    async def changed(self, seconds: float) -> None:
-        try:
-            async with asyncio.timeout(seconds):
-                await self._changed.wait()
-        except TimeoutError:
-            return
+    async def wait_for_store(self, cause: str) -> None:
+        self.note_failure("storage", f"{cause}; waiting for the store")
+        await self._wishes.unless_leaving(asyncio.sleep(_OUTAGE_SECONDS))
 
-    async def unless_leaving(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self.wake())
-        await self.until(lambda: task.done() or self.leaving)
-        task.cancel()
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._changed.wait()
+@dataclass(frozen=True)
+class Run:
+    """The owners of the facts about a run, for as long as this daemon leads it.
+
+    Anyone on the event loop may read their attributes. To change one, call its owner's method.
+    """
+
+    config: Config
+    accept_changes: bool
+    records: Records
+    roster: Roster
+    wishes: Wishes
+    lifecycle: Lifecycle
+    training: Training
+    wakeup: Wakeup
+
+
+def begin_run(
+    config: Config, records: Records, accept_changes: bool, node: Node, departure: Departure
+) -> Run:
+    """Build the owners, and make a notice to this node drain the run."""
+    identity, cluster = node.identity, config.settings.cluster
+    own = Member(identity.name, identity.order, cluster.ranks_per_node, node.ask)
+    roster = Roster(own, identity.fewest_nodes, identity.most_nodes, cluster.join_seconds)
+    if config.settings.tensorboard:
+        records.mirror_to_tensorboard()
+    wakeup, training = Wakeup(), Training(records.catalog)
+    wishes = Wishes(records.journal, roster, departure, wakeup)
+    lifecycle = Lifecycle(records, wishes, training)
+    wakeup.on_wake.connect(lifecycle.announce_state)
+
+    def drain(cause: str) -> None:
+        if lifecycle.outcome is None:
+            log.info("%s: finishing the step, saving and exiting", cause, extra={"is_local": True})
+            wishes.leave("preempt")
+            wakeup.wake()
+
+    departure.on_notice.connect(drain)
+    if departure.since is not None:
+        drain(departure.cause)
+    return Run(config, accept_changes, records, roster, wishes, lifecycle, training, wakeup)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from traind.core.messages import Staged
+from traind.core.messages import SLOTS, Staged
 
 _SPARE_BYTES = 256 << 20
 
@@ -38,6 +38,9 @@ class Slots:
     def filled(self, staged: Staged) -> None:
         self._whole[staged.slot] = staged
         self._granted = None
+
+    def use_all(self) -> None:
+        self.usable = SLOTS
 
     def clear(self) -> None:
         self._whole, self.usable = {}, 1

@@ -5,21 +5,33 @@ from traind.daemon.records.status import NodeRecord, Rates, Status, Worker, stat
 
 
 def live_status(run: Run) -> Status:
-    totals = run.goodput.totals()
-    status = status_of(run.records, run.state, run.progress, run.restarts, totals, run.last_error)
+    totals = run.lifecycle.goodput.totals()
+    status = status_of(
+        run.records,
+        run.lifecycle.state,
+        run.training.progress,
+        run.lifecycle.restarts,
+        totals,
+        run.lifecycle.last_error,
+    )
     roster = run.roster
     hosts = [member.name for member in roster.active for _ in range(member.ranks)]
     status.workers = [
-        Worker(rank=rank, host=hosts[rank], pid=pid) for rank, pid in sorted(run.workers.items())
+        Worker(rank=rank, host=hosts[rank], pid=pid)
+        for rank, pid in sorted(run.training.workers.items())
     ]
     status.nodes = [
         NodeRecord(
-            name=m.name, leads=m is roster.own, trains=bool(run.workers) and m in roster.active
+            name=m.name,
+            leads=m is roster.own,
+            trains=bool(run.training.workers) and m in roster.active,
         )
         for m in roster.members
     ]
-    if run.state == "running" and (rates := run.throughput.rates()):
+    if run.lifecycle.state == "running" and (rates := run.training.throughput.rates()):
         status.throughput = Rates(steps_per_second=rates[0], samples_per_second=rates[1])
-        if run.progress.total_steps:
-            status.eta_seconds = max(0, run.progress.total_steps - run.progress.step) / rates[0]
+        if run.training.progress.total_steps:
+            status.eta_seconds = (
+                max(0, run.training.progress.total_steps - run.training.progress.step) / rates[0]
+            )
     return status

@@ -55,7 +55,7 @@ class Supervisor:
         run, cut = self._run, None
         flushing = asyncio.create_task(self._leader.keep_flushing())
         work = asyncio.create_task(self._train_and_save())
-        while not work.done() and not (cut := run.departure.cut(time.monotonic())):
+        while not work.done() and not (cut := run.wishes.departure.cut(time.monotonic())):
             await asyncio.wait([work], timeout=0.25)
         flushing.cancel()
         if work.done():
@@ -67,8 +67,8 @@ class Supervisor:
             outcome, code = "preempted", EXIT_PREEMPTED
         if outcome:
             self._record_end(outcome)
-        run.outcome = outcome
-        run.wake()
+        run.lifecycle.end(outcome)
+        run.wakeup.wake()
         return code
 
     async def _train_and_save(self) -> tuple[Outcome | None, int]:
@@ -78,7 +78,7 @@ class Supervisor:
                 log.info(
                     "the run finished at step %d. Raise train.epochs or train.max_steps to go on, "
                     "or %s",
-                    *(run.progress.step, START_ANEW),
+                    *(run.training.progress.step, START_ANEW),
                 )
                 with contextlib.suppress(OSError):  # `export` finds the store by it
                     self._records.link_directory()
@@ -87,22 +87,25 @@ class Supervisor:
             await self._train()
         except TraindError as raised:
             error = raised
-            run.fatal = error if isinstance(error, FencedError) else run.fatal
-        is_deposed = run.fatal and not isinstance(run.fatal, StoreLostError)
+            if isinstance(error, FencedError):
+                run.wishes.abort(error)
+        is_deposed = run.wishes.fatal and not isinstance(run.wishes.fatal, StoreLostError)
         if isinstance(error, OvertakenError) or (is_deposed and run.roster.most > 1):
-            log.warning("%s", run.fatal, extra={"is_local": True})
+            log.warning("%s", run.wishes.fatal, extra={"is_local": True})
             return None, EXIT_PREEMPTED
-        outcome: Outcome = "stopped" if run.leaving == "stop" else "preempted"
+        outcome: Outcome = "stopped" if run.wishes.leaving == "stop" else "preempted"
         if error or self._has_finished:
             outcome = "failed" if error else "finished"
 
-        run.goodput.switch("blocked")
-        run.leaving = run.leaving or "stop"
+        run.lifecycle.waits_for_last_checkpoint()
+        run.wishes.leave("stop")
         unsaved = self._unsaved if self._has_finished else None
-        if not (run.fatal or self._has_finished):
-            unsaved = await self._leader.save_last("failure" if error else run.leaving)
+        if not (run.wishes.fatal or self._has_finished):
+            unsaved = await self._leader.save_last(
+                "failure" if error else run.wishes.leaving or "stop"
+            )
         if unsaved and outcome != "preempted":
-            may_pass = run.first_notice is not None or run.roster.lost
+            may_pass = run.wishes.first_notice is not None or run.roster.lost
             outcome = "preempted" if may_pass and not error else "failed"
         self._say_how_it_ended(outcome, error, unsaved)
         return outcome, _EXIT_CODES.get(outcome, error.exit_code if error else EXIT_FAILED)
@@ -114,8 +117,8 @@ class Supervisor:
             plan = self._plan()
             attempt = Attempt(run, leader, plan)
             ending = await attempt.run()
-            if run.fatal:
-                raise run.fatal
+            if run.wishes.fatal:
+                raise run.wishes.fatal
             if isinstance(ending, Diverged):
                 await roll_back(run, leader, ending)
                 self._restarts = Restarts(self._recovery.max_restarts)
@@ -131,7 +134,7 @@ class Supervisor:
         """A last snapshot that is lost with a node before it is written has to be made again."""
         staged = self._leader.slots.newest
         if staged and staged.progress.finished:
-            self._run.goodput.switch("blocked")
+            self._run.lifecycle.waits_for_last_checkpoint()
             self._unsaved = await self._leader.save_last("final")
             saved = self._records.catalog.newest
             is_saved = saved is not None and saved.progress.mark == staged.progress.mark
@@ -146,7 +149,7 @@ class Supervisor:
         return Plan(
             run_id=records.run_id,
             accept_changes=run.accept_changes,
-            accepted=run.origin,
+            accepted=run.training.origin,
             resume=resume,
             paused=records.journal.pause is not None,
             steering=records.journal.steering,
@@ -155,39 +158,38 @@ class Supervisor:
 
     async def _recover(self, broke: Broke, plan: Plan, was_ready: bool) -> None:
         run = self._run
-        run.phase = "recovering" if self._has_trained or was_ready else "starting"
-        run.goodput.break_down()
+        run.lifecycle.broke_down(self._has_trained or was_ready)
         if lost := run.roster.lost:  # no fault of the ranks', so it uses up no restart
-            run.note_failure("node", f"node {lost.name} was lost: {lost.lost}")
-            run.restarts += 1
+            run.lifecycle.note_failure("node", f"node {lost.name} was lost: {lost.lost}")
+            run.lifecycle.count_restart()
             return
         if broke.kind == "device":  # the node leaves as if preempted, so a scheduler tries another
             member = run.roster.host_of(broke.rank or 0)
-            run.note_failure("node", f"node {member.name}: {broke.message}", broke.rank)
-            run.lose_soon(member, "no GPU")
+            run.lifecycle.note_failure("node", f"node {member.name}: {broke.message}", broke.rank)
+            run.wishes.lose_soon(member, "no GPU")
             return
         if broke.kind == "damage" and isinstance(plan.resume, FromCheckpoint):
             await note_damage(run, plan.resume.id, broke.message)
             return
         if broke.kind == "storage" and (self._has_trained or run.roster.most > 1):
-            await run.wait_for_store(broke.message)
+            await run.lifecycle.wait_for_store(broke.message)
             return
         if self._has_trained and self._turns_newcomer_away(broke):
             return
         # What built once and fails now is no mistake in the config, but a fault that may pass.
         if broke.kind == "usage" and (was_ready or not self._has_trained):
-            raise run.fail("config", UsageError(broke.message))
+            raise run.lifecycle.fail("config", UsageError(broke.message))
         kind: FailureKind = "hang" if broke.kind == "hang" else "crash"
-        run.note_failure(kind, broke.message, broke.rank, broke.traceback)
-        if run.leaving:
+        run.lifecycle.note_failure(kind, broke.message, broke.rank, broke.traceback)
+        if run.wishes.leaving:
             return
-        delay = self._restarts.delay(run.progress.step)
+        delay = self._restarts.delay(run.training.progress.step)
         if delay is None:
             count = self._restarts.without_progress
             raise TraindError(f"{broke.message} ({count} restarts made no progress)")
-        run.restarts += 1
+        run.lifecycle.count_restart()
         log.info("restarting the ranks" + (f" in {delay:g} s" if delay else ""))
-        await run.unless_leaving(asyncio.sleep(delay))
+        await run.wishes.unless_leaving(asyncio.sleep(delay))
 
     def _turns_newcomer_away(self, broke: Broke) -> bool:
         """A node that cannot even build the job must not end a run that can do without it."""
@@ -196,7 +198,7 @@ class Supervisor:
         if member.has_trained or len(roster.available) <= roster.fewest:
             return False
         message = f"node {member.name} cannot train, and is sent away: {broke.message}"
-        self._run.note_failure("node", message, broke.rank, broke.traceback)
+        self._run.lifecycle.note_failure("node", message, broke.rank, broke.traceback)
         member.dismiss("failed")
         return True
 
@@ -245,9 +247,9 @@ class Supervisor:
             log.error("the run failed (%s): %s", saved, error or "its last steps are not saved")
         elif outcome == "finished":
             log.info("finished: %s in %s", saved, self._records.directory.path)
-            if skipped := self._run.progress.skipped_batches:
+            if skipped := self._run.training.progress.skipped_batches:
                 log.info("%d batches were skipped, or passed over by rollbacks", skipped)
-            if self._run.progress.bad_streak:
+            if self._run.training.progress.bad_streak:
                 log.warning("the run ended on batches whose loss or gradient was not finite")
         else:
             local = {"is_local": outcome == "preempted"}
@@ -255,14 +257,17 @@ class Supervisor:
 
     def _record_end(self, outcome: Outcome) -> None:
         run, records = self._run, self._records
-        crashed = run.last_error is not None and run.last_error.kind in ("crash", "hang")
-        if not run.fatal and (records.is_claimed or crashed):
-            goodput, error = run.goodput.totals(), run.last_error
+        crashed = run.lifecycle.last_error is not None and run.lifecycle.last_error.kind in (
+            "crash",
+            "hang",
+        )
+        if not run.wishes.fatal and (records.is_claimed or crashed):
+            goodput, error = run.lifecycle.goodput.totals(), run.lifecycle.last_error
             newest = records.catalog.newest.id if records.catalog.newest else None
             records.record(
                 End(
                     state=outcome,
-                    restarts=run.restarts,
+                    restarts=run.lifecycle.restarts,
                     goodput=goodput,
                     error=error,
                     newest=newest,

@@ -1,9 +1,10 @@
 """This machine's part in a run: its buffers, its ranks and its writer. It decides nothing."""
 
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from traind.core import process
+from traind.core.callback import Callback
 from traind.core.config.loading import Config
 from traind.core.messages import FromNode, FromWriter, Launch, StartWriter, ToRanks, Write
 from traind.daemon.node.forker import Forker
@@ -18,7 +19,7 @@ class Node:
     def __init__(self, config: Config, identity: NodeIdentity, store: str) -> None:
         self.config, self.identity, self._store = config, identity, store
         self.forker = Forker()
-        self.on_message: Callable[[int, FromNode], None] = lambda _rank, _message: None
+        self.on_message = Callback[[int, FromNode]]()
         """Hears the ranks. The leader's hears those of the other nodes too."""
         self._buffers = create_buffers(config.settings.cluster.ranks_per_node)
         self._ranks: Ranks | None = None
@@ -46,7 +47,7 @@ class Node:
         identity, first = self.identity, request.meeting.first_rank
         interface = None if identity.is_alone else identity.interface
         launch = Launch(self.config, self._store, interface, request.plan, request.meeting)
-        self._ranks = Ranks(self._buffers, first, lambda *said: self.on_message(*said))
+        self._ranks = Ranks(self._buffers, first, self.on_message)
         await self._ranks.start(self.forker, launch, listeners)
 
     def tell_first_rank(self, message: ToRanks) -> None:

@@ -1,7 +1,8 @@
 """The notice that this node is about to go, from a signal or from a watcher."""
 
 import time
-from collections.abc import Callable
+
+from traind.core.callback import Callback
 
 
 class Departure:
@@ -10,7 +11,7 @@ class Departure:
         self._cut: str | None = None
         self.since: float | None = None
         self.cause = ""
-        self.on_notice: Callable[[str], None] = lambda _: None
+        self.on_notice = Callback[[str]]()
 
     def announce(self, cause: str) -> None:
         if self.since is None:

@@ -1,6 +1,5 @@
 """What has happened to a run, in order, for whoever watches. Nothing depends on it."""
 
-import asyncio
 import contextlib
 import itertools
 import re
@@ -14,6 +13,7 @@ from traind.core import documents
 from traind.core.errors import DamageError, well_formed
 from traind.core.journal import now
 from traind.core.store import Store
+from traind.daemon.wakeup import Wakeup
 
 FOLDER = "events"
 EventKind = Literal["checkpoint", "restart", "command", "failure", "state", "log"]
@@ -52,7 +52,9 @@ class Events:
         self._unwritten: deque[Event] = deque(maxlen=_KEPT_MARKS)
         self._chunk: list[Event] = []
         self._serial = 0
-        self._added = asyncio.Event()
+        self.wakeup = Wakeup()
+        self.is_closed = False
+        """This daemon has nothing more to tell, so the streams can end."""
 
     def load(self) -> None:
         for key in [key for key in self._store.list(FOLDER) if _KEY.fullmatch(key)][-_CHUNKS_READ:]:
@@ -76,11 +78,11 @@ class Events:
         event = Event(id=self.last_id, kind=kind, time=now(), step=step, message=text, level=level)
         for kept in [self._lines] if kind == "log" else [self._marks, self._unwritten]:
             kept.append(event)
-        self.wake()
+        self.wakeup.wake()
 
-    def wake(self) -> None:
-        self._added.set()
-        self._added = asyncio.Event()
+    def close(self) -> None:
+        self.is_closed = True
+        self.wakeup.wake()
 
     def after(self, identifier: str) -> list[Event]:
         order = event_order(identifier)
@@ -90,10 +92,6 @@ class Events:
             for event in itertools.takewhile(lambda e: event_order(e.id) > order, reversed(kept))
         )
         return sorted(found, key=lambda event: event_order(event.id))
-
-    async def wait(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._added.wait(), seconds)
 
     def flush(self) -> None:
         """The last chunk is rewritten until it is full, so that a start reads few files."""

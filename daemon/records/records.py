@@ -114,6 +114,9 @@ class Records:
         lengths = (checkpoint.journal_length for checkpoint in self.catalog.intact)
         return self.journal.losses(max(lengths, default=0))
 
+    def mirror_to_tensorboard(self) -> None:
+        self.tensorboard = TensorBoard(self.directory.path / "tensorboard")
+
     def claim(self) -> None:
         if not self.is_claimed:
             self.is_claimed = True
