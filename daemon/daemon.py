@@ -15,20 +15,21 @@ from traind.core.rundir import Address, RunDirectory, StoreLink, daemon_id
 from traind.core.store import open_store
 from traind.daemon.cluster.election import Election, Ended, Follow, Lead
 from traind.daemon.cluster.follower import Follower
-from traind.daemon.cluster.gate import Gate
 from traind.daemon.cluster.peer import BEATS_IN_A_TIMEOUT, Answerer, Peer
-from traind.daemon.cluster.place import Place
 from traind.daemon.cluster.protocol import Pulse, WantsCheckpoint
-from traind.daemon.commands import Commands
-from traind.daemon.departure import Departure
-from traind.daemon.events import Level
-from traind.daemon.leader import Leader
+from traind.daemon.lead.commands import Commands
+from traind.daemon.lead.followers import Followers
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.run import Run, begin_run
+from traind.daemon.lead.status import live_status
+from traind.daemon.lead.supervisor import Supervisor
 from traind.daemon.log_tap import tapping_log
-from traind.daemon.node import Node
-from traind.daemon.records import Records, open_records
-from traind.daemon.run import Run
-from traind.daemon.status import live_status
-from traind.daemon.supervisor import Supervisor
+from traind.daemon.node.identity import NodeIdentity
+from traind.daemon.node.node import Node
+from traind.daemon.notices.departure import Departure
+from traind.daemon.records.events import Level
+from traind.daemon.records.opening import open_records
+from traind.daemon.records.records import Records
 from traind.daemon.webhook import call_webhook
 
 log = logging.getLogger("traind")
@@ -42,12 +43,17 @@ OnLead = Callable[[Run, Commands], Answerer]
 
 class Daemon:
     def __init__(
-        self, config: Config, place: Place, directory: RunDirectory, url: str, accept_changes: bool
+        self,
+        config: Config,
+        identity: NodeIdentity,
+        directory: RunDirectory,
+        url: str,
+        accept_changes: bool,
     ) -> None:
         self.config, self.directory = config, directory
-        self._place, self._url, self._accept_changes = place, url, accept_changes
+        self._identity, self._url, self._accept_changes = identity, url, accept_changes
         self._store = config.store or directory.default_store
-        self._node = Node(config, place, self._store)
+        self._node = Node(config, identity, self._store)
         self._commands: Commands | None = None
         self.token = _writing(directory.ensure_token)
         self.departure = Departure(config.settings.recovery.grace_seconds)
@@ -68,7 +74,7 @@ class Daemon:
     @property
     def state(self) -> str:
         if self.run:
-            return self.run.state
+            return self.run.lifecycle.state
         if self.departure.since is not None:
             return "draining"
         if self.pulse is None:
@@ -78,18 +84,22 @@ class Daemon:
     def checkpoint(self, cause: str) -> None:
         if self.leader:
             self.leader.tell(WantsCheckpoint(cause))
-        elif self.run and self._commands and not (self.run.leaving or self.run.outcome):
+        elif (
+            self.run
+            and self._commands
+            and not (self.run.wishes.leaving or self.run.lifecycle.outcome)
+        ):
             log.info("%s: taking a checkpoint", cause)
             self._commands.checkpoint()
 
     async def live(self, on_lead: OnLead) -> int:
         """Returns the exit code. `on_lead` gives what answers the followers' HTTP requests."""
         timeout = self.config.settings.cluster.node_timeout_seconds
-        election = Election(open_store(self._store), self._place, self.token, timeout)
+        election = Election(open_store(self._store), self._identity, self.token, timeout)
         code = None
         try:
             while code is None:
-                match None if self._place.is_alone else await self._unless_leaving(election):
+                match None if self._identity.is_alone else await self._unless_leaving(election):
                     case Ended(ended):
                         code = ended
                     case Follow() as follow:
@@ -104,15 +114,15 @@ class Daemon:
     async def _tell_webhook(self, code: int) -> None:
         """The leader tells how the run ended, and any node that it was preempted."""
         url, run = self.config.settings.api.webhook, self.run
-        outcome = run.outcome if run else "preempted" if code == EXIT_PREEMPTED else None
+        outcome = run.lifecycle.outcome if run else "preempted" if code == EXIT_PREEMPTED else None
         is_old_news = outcome == "finished" and not self.has_begun
         if url and outcome and outcome != "stopped" and not is_old_news:
             status = live_status(run).model_dump() if run else self.pulse and self.pulse.status
-            await call_webhook(url, outcome, self._place.name, status or {})
+            await call_webhook(url, outcome, self._identity.name, status or {})
 
     async def _unless_leaving(self, election: Election) -> Lead | Follow | Ended:
         holding = asyncio.create_task(election.hold())
-        self.departure.on_notice = lambda _: None
+        self.departure.on_notice.connect(None)
         while self.departure.since is None:
             if (await asyncio.wait([holding], timeout=0.05))[0]:
                 return holding.result()
@@ -127,27 +137,28 @@ class Daemon:
         if records.is_empty and self.pulse and self.pulse.is_stored:
             raise StoreLostError(f"the store {self._store} has vanished. Bring it back to resume")
         if lead:
-            log.info("node %s leads", self._place.name)
-            records.journal.outer_fence = lead.lease.check
-        run = Run(self.config, records, self._accept_changes, self._node, self.departure)
+            log.info("node %s leads", self._identity.name)
+            records.journal.check_lease.connect(lead.lease.check)
+        run = begin_run(self.config, records, self._accept_changes, self._node, self.departure)
         leader = Leader(run, self._node)
         self.run, self._commands = run, Commands(run, leader.orders)
         serve_http = on_lead(run, self._commands)
         address = Address(self._url, os.getpid(), records.run_id, daemon_id())
         _writing(lambda: self.directory.publish(address, leads=True))
-        gate = None
+        followers = None
         if lead:
-            gate = Gate(run, leader, lead.lease, self.token, address, serve_http, self.checkpoint)
-            gate.open(lead.listener)
+            followers = Followers(
+                run, leader, lead.lease, self.token, address, serve_http, self.checkpoint
+            )
+            followers.open(lead.listener)
         with tapping_log(functools.partial(_note_line, run)):
             code = await Supervisor(run, leader).run()
             await self._commands.close()
             await _record_last_entries(run)
-        run.is_over = True
-        records.events.wake()
-        starts_anew = run.outcome is None
-        if gate:
-            await gate.close(run.outcome, code)
+        records.events.close()
+        starts_anew = run.lifecycle.outcome is None
+        if followers:
+            await followers.close(run.lifecycle.outcome, code)
         if starts_anew:
             self.run = self._commands = None
             await self._node.stand_down()
@@ -177,7 +188,7 @@ class Daemon:
             return None
 
     async def _follow(self, follow: Follow) -> int | None:
-        log.info("node %s follows %s", self._place.name, follow.leader)
+        log.info("node %s follows %s", self._identity.name, follow.leader)
         follower = Follower(follow.wire, follow.leader, self._node, self.departure, self._on_pulse)
         self.leader = follower.leader
         try:
@@ -199,11 +210,11 @@ class Daemon:
 
 def _note_line(run: Run, record: logging.LogRecord) -> None:
     level = _LEVELS.get(record.levelno, "info")
-    run.records.events.add("log", run.progress.step, record.getMessage(), level)
+    run.records.events.add("log", run.training.progress.step, record.getMessage(), level)
 
 
 async def _record_last_entries(run: Run) -> None:
-    if run.records.is_claimed and run.outcome and not run.fatal:
+    if run.records.is_claimed and run.lifecycle.outcome and not run.wishes.fatal:
         try:
             await asyncio.wait_for(run.records.flush(), _LAST_ENTRY_SECONDS)
         except (OSError, FencedError) as failure:

@@ -36,7 +36,7 @@ def test_mistakes_leave_a_run_directory_as_it_was(make_project):
     (project.folder / "broken.py").write_text("import absent_library\n")
     for arguments, expected in [
         (["data.batch_sise=4"], "data.batch_sise: unknown key; did you mean 'batch_size'?"),
-        (["optimizer.lr=0.5", "seed=3"], "optimizer.lr: 0.01 -> 0.5\n  seed: (default) -> 3"),
+        (["optimizer.lr=0.5", "seed=3"], "optimizer.lr: 0.01 -> 0.5\n  |   seed: (default) -> 3"),
         (["--accept-changes", "step=broken.step"], "step: importing broken failed: ModuleNotFound"),
         (["--accept-changes", "model.widht=3"], "model.widht: toy.Net has no such argument"),
         (["--accept-changes", "model.width=3"], "model: it does not fit the checkpoint at step 3"),

@@ -11,10 +11,11 @@ from traind.core.errors import EXIT_PREEMPTED, UsageError
 from traind.daemon.cluster import protocol as p
 from traind.daemon.cluster.peer import Emit, Peer
 from traind.daemon.cluster.wire import Wire
-from traind.daemon.departure import Departure
-from traind.daemon.link import ChildDied
-from traind.daemon.node import Node
-from traind.daemon.slots import available_memory
+from traind.daemon.node.link import ChildDied
+from traind.daemon.node.memory import available_memory
+from traind.daemon.node.node import Node
+from traind.daemon.node.requests import NodeAnswer, NodeRequest
+from traind.daemon.notices.departure import Departure
 
 log = logging.getLogger("traind")
 
@@ -38,8 +39,8 @@ class Follower:
     async def follow(self) -> int | None:
         """Returns the exit code, or `None` if the leader is gone and another is needed."""
         node, leader = self._node, self.leader
-        node.on_message = lambda rank, message: leader.tell(p.FromRank(rank, message))
-        self._departure.on_notice = self._on_notice
+        node.on_message.connect(lambda rank, message: leader.tell(p.FromRank(rank, message)))
+        self._departure.on_notice.connect(self._on_notice)
         timeout = node.config.settings.cluster.node_timeout_seconds
         serving = asyncio.create_task(leader.serve(timeout, self._presence))
         joining = asyncio.create_task(self._join())
@@ -60,10 +61,12 @@ class Follower:
             await node.stand_down()
 
     async def _join(self) -> None:
-        place, config = self._node.place, self._node.config
+        identity, config = self._node.identity, self._node.config
         ranks, settings = config.settings.cluster.ranks_per_node, p.shared_settings(config)
         try:
-            await self.leader.ask(p.Join(place.name, place.order, ranks, __version__, settings))
+            await self.leader.ask(
+                p.Join(identity.name, identity.order, ranks, __version__, settings)
+            )
         except ChildDied as error:
             if self.leader.is_lost:
                 return
@@ -80,10 +83,11 @@ class Follower:
         log.info("%s: finishing the step, saving and exiting", cause)
         self.leader.tell(self._presence())
 
-    async def _answer(self, request: object, _: Emit) -> object:
+    async def _answer(self, request: p.Request, _: Emit) -> NodeAnswer:
+        assert isinstance(request, NodeRequest)
         return await self._node.ask(request)
 
-    def _hear(self, message: object) -> None:
+    def _hear(self, message: p.Notification) -> None:
         match message:
             case p.Pulse():
                 self._on_pulse(message)

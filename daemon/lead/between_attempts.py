@@ -1,0 +1,126 @@
+"""Between attempts: sit out a pause, roll back, let nodes go, and wait for enough of them."""
+
+import contextlib
+import logging
+import time
+
+from traind.core.errors import TraindError
+from traind.core.journal import FencedError
+from traind.core.progress import Progress
+from traind.core.steering import place_of
+from traind.daemon.cluster.roster import Member
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.orders import EVALUATION_NEEDS_THE_DEVICE
+from traind.daemon.lead.run import RollbackWish, Run
+from traind.daemon.node.link import ChildDied
+from traind.daemon.records.checkpoints import go_back
+
+log = logging.getLogger("traind")
+
+_LOOK_SECONDS = 0.25
+
+
+class BetweenAttempts:
+    def __init__(self, run: Run, leader: Leader) -> None:
+        self._run, self._leader, self._roster = run, leader, run.roster
+        self._said = ""
+
+    async def wait_for_work(self) -> bool:
+        """True once `roster.active` can start ranks. False means: leave."""
+        run, roster = self._run, self._roster
+        while not run.wishes.leaving:
+            if run.wishes.fatal:
+                raise run.wishes.fatal
+            if (wish := run.wishes.rollback) and wish.is_checked:
+                await self._go_back(wish)
+                continue
+            if roster.leavers:
+                await self._let_leavers_go()
+                continue
+            if run.wishes.is_released:
+                run.lifecycle.enter("paused")
+            elif await self._has_nodes():
+                return not run.wishes.leaving
+            self._answer_orders()
+            run.wakeup.wake()
+            await run.wakeup.changed(_LOOK_SECONDS)
+        return False
+
+    async def _has_nodes(self) -> bool:
+        run, leader, roster = self._run, self._leader, self._roster
+        if run.lifecycle.phase not in ("starting", "recovering"):
+            was_training = roster.active and run.lifecycle.phase != "paused"
+            run.lifecycle.enter("recovering" if was_training else "starting")
+        await run.wishes.unless_leaving(self._warm_up())
+        if run.wishes.leaving or (wanted := leader.wanted_nodes()) is None:
+            self._say_what_is_missing()
+            return bool(run.wishes.leaving)
+        self._said = ""
+        if wanted != roster.active:
+            await self._change_nodes(wanted)
+        return not (roster.lost or roster.leavers)
+
+    async def _warm_up(self) -> None:
+        with contextlib.suppress(ChildDied):  # the attempt will meet this too, and report it
+            await self._leader.node.forker.warm()
+        self._roster.note_warm(self._roster.own, time.monotonic())
+
+    async def _change_nodes(self, wanted: list[Member]) -> None:
+        unsaved = await self._leader.save_last("resize")
+        if unsaved and not self._roster.lost:
+            log.warning("going on with the same nodes, since the last steps are not saved")
+        else:
+            self._leader.change_nodes(wanted)
+
+    async def _go_back(self, wish: RollbackWish) -> None:
+        run, progress = self._run, wish.target.progress
+        await self._leader.checkpointer.settle()
+        try:
+            await go_back(run.records, wish.target)
+        except TraindError as error:
+            run.wishes.end_rollback(wish, error)
+        else:
+            log.info("rolled back to checkpoint %s at step %d", wish.target.id, progress.step)
+            self._leader.slots.drop_after(-1)
+            run.training.stands_at(progress)
+            run.training.rolled_back(progress.step)
+            with contextlib.suppress(OSError, FencedError):  # the command meets these too
+                await run.records.in_thread(lambda: run.records.drop_probes_after(progress.step))
+                await run.records.flush()  # the decision is durable before anything goes
+                self._leader.checkpointer.sweep_soon()
+            run.wishes.end_rollback(wish)
+
+    async def _let_leavers_go(self) -> None:
+        leavers = self._roster.leavers
+        if unsaved := await self._leader.save_last("preempt"):
+            log.error("the last checkpoint could not be written: %s", unsaved)
+        for member in leavers:
+            if not member.lost:
+                member.dismiss("preempted")
+
+    def _answer_orders(self) -> None:
+        """No ranks are there to do it."""
+        leader = self._leader
+        retry_at = leader.checkpointer.retry_at
+        is_retry_due = retry_at and time.monotonic() > retry_at and not leader.checkpointer.is_busy
+        for order in leader.orders.open:
+            if order.action == "scale":
+                saved = leader.snapshot or self._run.records.catalog.newest
+                leader.obeyed(order, place_of(saved.progress if saved else Progress()))
+            elif order.action == "evaluate" and self._run.wishes.is_released:
+                leader.orders.refuse(order.id, TraindError(EVALUATION_NEEDS_THE_DEVICE))
+        if leader.orders.want_snapshot or is_retry_due:
+            leader.save_from_memory("pause" if self._run.records.journal.pause else "request")
+
+    def _say_what_is_missing(self) -> None:
+        roster = self._roster
+        text, ranks = "", self._leader.needed_ranks
+        if len(roster.members) < roster.fewest:
+            text = f"waiting for nodes: {len(roster.members)} of {roster.fewest} are here"
+        elif ranks and sum(member.ranks for member in roster.members) < ranks:
+            text = f"waiting for nodes: the stream's position is that of {ranks} ranks"
+        if text and text != self._said:
+            log.info(
+                "%s. They find each other through %s", text, self._run.records.store.location()
+            )
+        self._said = text

@@ -1,0 +1,226 @@
+"""Makes snapshots into checkpoints, one at a time: write, commit, report, prune."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from traind.core import retention
+from traind.core.catalog import Checkpoint, checkpoint_id, read_manifest
+from traind.core.config.changes import config_changes
+from traind.core.errors import DamageError, TraindError
+from traind.core.journal import FencedError, now
+from traind.core.manifest import Manifest, Reason, merge_shards, verify_sizes
+from traind.core.messages import Staged, Write, WriteFailed, Written
+from traind.core.progress import Progress
+from traind.daemon.cluster.broadcast import ask_all
+from traind.daemon.lead.policies import rollback_reach
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.slots import Slots
+from traind.daemon.node.link import ChildDied
+from traind.daemon.records.reuse import Reuse
+
+log = logging.getLogger("traind")
+
+_QUICK_RETRY_SECONDS = (0.1, 0.5)
+# No later snapshot can stand in for a best one or a milestone.
+_PATIENT_RETRY_SECONDS = (*_QUICK_RETRY_SECONDS, *[2.0] * 15)
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 60.0
+
+Saving = asyncio.Task[Checkpoint]
+
+
+class SaveError(TraindError):
+    pass
+
+
+class PoisonedError(SaveError):
+    pass
+
+
+class Checkpointer:
+    def __init__(self, run: Run, slots: Slots) -> None:
+        self._run, self._records, self._slots = run, run.records, slots
+        self._reuse = Reuse(run.records.store, run.records.catalog)
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._serial = 0
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self.retry_at: float | None = None
+        """After a failed write: when to try again with a new snapshot."""
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
+    def save(self, staged: Staged, reason: Reason) -> Saving:
+        """The slot stays pinned until the task ends, which bounds the queue by the slots."""
+        self._slots.pin(staged.slot)
+        scale = self._records.journal.steering.scale_at(staged.progress.step)
+        task = asyncio.create_task(self._save(staged, reason, scale))
+        self._track(task)
+        return task
+
+    def sweep_soon(self) -> None:
+        """Delete what is forgotten. Nobody need wait for that."""
+        self._track(asyncio.create_task(self._sweep()))
+
+    async def settle(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _track(self, task: asyncio.Task[object]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        # Failures are reported where they happen, whether or not a command waits for this task.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def _save(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
+        try:
+            async with self._turn:
+                checkpoint = await self._existing(staged, scale) or await self._persist(
+                    staged, reason, scale
+                )
+        except SaveError as error:
+            message = f"the checkpoint of step {staged.progress.step} failed: {error}"
+            poisoned = isinstance(error, PoisonedError)
+            self._run.lifecycle.note_failure("divergence" if poisoned else "checkpoint", message)
+            self.retry_at = None if poisoned else time.monotonic() + self._retry_seconds
+            self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+            raise type(error)(message) from None
+        except FencedError as error:
+            self._run.wishes.abort(error)
+            raise
+        finally:
+            self._slots.unpin(staged.slot)
+            self._run.wakeup.wake()
+        self.retry_at, self._retry_seconds = None, _FIRST_RETRY_SECONDS
+        self._run.lifecycle.clear_failure("checkpoint")
+        return checkpoint
+
+    async def _existing(self, staged: Staged, scale: float) -> Checkpoint | None:
+        """The newest checkpoint, if it has this very state, as it does when a run is paused."""
+        newest, store = self._records.catalog.newest, self._records.store
+        if (
+            newest is None
+            or newest.progress.mark != staged.progress.mark
+            or newest.lr_scale != scale
+            or newest.origin.facts != staged.origin.facts
+            or config_changes(newest.origin.config, staged.origin.config)
+        ):
+            return None
+        try:
+            await self._records.in_thread(
+                lambda: verify_sizes(store, read_manifest(store, newest.id))
+            )
+        except (DamageError, OSError):
+            return None
+        return newest
+
+    async def _persist(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
+        delays = list(
+            _PATIENT_RETRY_SECONDS if reason in ("best", "milestone") else _QUICK_RETRY_SECONDS
+        )
+        while True:
+            try:
+                checkpoint = await self._write_and_commit(staged, reason, scale)
+                break
+            except (SaveError, ChildDied, OSError) as error:
+                with contextlib.suppress(OSError):  # on a full disk, the remains are in the way
+                    await self._records.in_thread(self._records.tidy)
+                if isinstance(error, PoisonedError):
+                    raise
+                is_hurried = self._run.wishes.leaving or self._run.wishes.first_notice is not None
+                if is_hurried:
+                    delays = [delay for delay in delays if delay in _QUICK_RETRY_SECONDS]
+                if not delays or self._run.roster.lost:
+                    raise SaveError(str(error)) from None
+                log.warning("writing step %d again: %s", staged.progress.step, error)
+                await asyncio.sleep(delays.pop(0))
+        log.info("checkpoint %s at step %d (%s)", checkpoint.id, staged.progress.step, reason)
+        self._records.events.add("checkpoint", staged.progress.step, f"{checkpoint.id} ({reason})")
+        await self._records.in_thread(self._forget_old)
+        self.sweep_soon()
+        return checkpoint
+
+    async def _write_and_commit(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
+        records = self._records
+        await records.flush()  # no checkpoint may be ahead of the journal or the history
+        self._serial += 1
+        identifier = checkpoint_id(records.generation, self._serial)
+        offers = await records.in_thread(lambda: self._reuse.offers(self._kept(staged.progress)))
+        shards = []
+        for written in await ask_all(
+            self._run.roster.active, Write(identifier, staged.slot, offers, reason == "final")
+        ):
+            if isinstance(written, WriteFailed):
+                raise (PoisonedError if written.poisoned else SaveError)(written.cause)
+            assert isinstance(written, Written)
+            shards += written.shards
+        goodput = self._run.lifecycle.goodput.totals()
+
+        def commit() -> tuple[Checkpoint, Manifest]:
+            parent = records.catalog.newest
+            manifest = Manifest(
+                id=identifier,
+                run_id=records.run_id,
+                generation=records.generation,
+                parent=parent.id if parent else None,
+                created=now(),
+                reason=reason,
+                progress=staged.progress,
+                origin=staged.origin,
+                journal_length=records.journal.length,
+                lr_scale=scale,
+                metadata=staged.origin.config.get("checkpoint", {}).get("metadata", {}),
+                goodput=goodput,
+                **merge_shards(shards),
+            )
+            records.journal.flush()  # the fence
+            checkpoint = records.catalog.commit(manifest)
+            # A daemon that took over in between has not seen it, and will not count it.
+            records.journal.check_fence()
+            self._reuse.note(manifest)
+            return checkpoint, manifest
+
+        checkpoint, manifest = await records.in_thread(commit)
+        self._run.training.on_commit(manifest)
+        return checkpoint
+
+    def _kept(self, *coming: Progress) -> list[Checkpoint]:
+        """Those that stay, once checkpoints of these states have been committed too."""
+        checkpoints, settings = self._records.catalog.checkpoints, self._run.config.settings
+        progress = [*(checkpoint.progress for checkpoint in checkpoints), *coming]
+        kept = retention.kept(progress, settings.checkpoint, rollback_reach(settings.recovery))
+        held = self._held(progress[-1].step if progress else 0)
+        return [each for index, each in enumerate(checkpoints) if index in kept or each.id in held]
+
+    def _held(self, step: int) -> set[str]:
+        """Those that no policy may prune once the run is at `step`.
+
+        Until it has got past all that was set aside, it may yet return to any of that line.
+        """
+        journal, wish = self._records.journal, self._run.wishes.rollback
+        held = {*journal.pins, *([wish.target.id] if wish else [])}
+        set_aside = self._records.catalog.set_aside
+        if any(each.progress.step >= step for each in set_aside):
+            held.update(*(journal.set_aside[each.id].line.checkpoints for each in set_aside))
+        return held
+
+    def _forget_old(self) -> None:
+        catalog = self._records.catalog
+        kept = self._kept()
+        staying = {each.id for each in kept} | self._held(kept[-1].progress.step)
+        catalog.forget({each.id for each in catalog.intact} - staying)
+
+    async def _sweep(self) -> None:
+        async with self._turn:
+            try:
+                await self._records.in_thread(self._records.sweep)
+                await self._records.in_thread(self._records.events.flush)
+            except OSError as error:
+                self._run.lifecycle.note_failure(
+                    "storage", f"cannot remove old checkpoints: {error}"
+                )
+            except FencedError as error:
+                self._run.wishes.abort(error)

@@ -1,0 +1,174 @@
+"""What the leading daemon keeps from one attempt to the next: snapshots and open orders."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+
+from traind.core.errors import TraindError
+from traind.core.journal import Evaluate, FencedError, Rescale
+from traind.core.manifest import STREAM_READERS, Reason
+from traind.core.messages import (
+    STAGING_ACTIONS,
+    Copied,
+    FromCheckpoint,
+    FromMemory,
+    Order,
+    Staged,
+)
+from traind.core.steering import Place
+from traind.daemon.cluster.roster import Member
+from traind.daemon.lead.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
+from traind.daemon.lead.orders import Answer, Orders
+from traind.daemon.lead.policies import SnapshotClock
+from traind.daemon.lead.run import Run
+from traind.daemon.lead.slots import Slots, fits_in_memory
+from traind.daemon.node.memory import available_memory
+from traind.daemon.node.node import Node
+
+log = logging.getLogger("traind")
+
+_FLUSH_SECONDS = 60.0
+_LAST_WRITE_RETRY_SECONDS = 15.0
+
+
+class Leader:
+    def __init__(self, run: Run, node: Node) -> None:
+        self._run, self.node = run, node
+        settings = run.config.settings
+        self.slots = Slots()
+        self.orders = Orders()
+        self.clock = SnapshotClock(
+            settings.checkpoint.interval_seconds, settings.recovery.snapshot_share, time.monotonic()
+        )
+        self.checkpointer = Checkpointer(run, self.slots)
+        self._slots_are_sized = False
+        self._flush_soon = asyncio.Event()
+
+    @property
+    def snapshot(self) -> Staged | None:
+        """The newest in memory, unless a node that had a share of it is lost."""
+        return None if self._run.roster.lost else self.slots.newest
+
+    def resume_point(self) -> FromMemory | FromCheckpoint | None:
+        snapshot, checkpoint = self.snapshot, self._run.records.catalog.newest
+        if snapshot and (checkpoint is None or snapshot.progress.step >= checkpoint.progress.step):
+            return FromMemory(snapshot.slot, snapshot.origin)
+        return FromCheckpoint(checkpoint.id) if checkpoint else None
+
+    @property
+    def needed_ranks(self) -> int | None:
+        """A stream's position is that of each rank, so such a run keeps its number of ranks."""
+        roster, saved = self._run.roster, self.slots.newest or self._run.records.catalog.newest
+        ranks: int | None = saved.origin.facts.get(STREAM_READERS, [None])[0] if saved else None
+        if ranks is None or self._run.accept_changes:
+            return None
+        # If the config rules that number out, the ranks refuse the change and say so.
+        can_be_had = roster.fewest <= ranks / roster.own.ranks <= roster.most
+        return ranks if can_be_had or roster.own.has_trained else None
+
+    def wanted_nodes(self) -> list[Member] | None:
+        return self._run.roster.choose(time.monotonic(), self.needed_ranks)
+
+    def change_nodes(self, nodes: list[Member]) -> None:
+        """What the old one has in memory is given up. No write may be under way."""
+        self._run.roster.activate(nodes)
+        self.slots.clear()
+        self._slots_are_sized = False
+
+    def ask_for_due_snapshot(self) -> None:
+        now, retry_at = time.monotonic(), self.checkpointer.retry_at
+        if self.orders.want_snapshot:
+            return
+        wants_checkpoint = self.clock.checkpoint_is_due(now) or (retry_at and now >= retry_at)
+        if wants_checkpoint and not self.checkpointer.is_busy:
+            self.orders.issue("snapshot", "time")
+        elif self.clock.snapshot_is_due(now):
+            self.orders.issue("snapshot")
+
+    def take_snapshot(self, staged: Staged, copies: Mapping[int, Copied]) -> None:
+        """Every rank's share is in its slot."""
+        self.slots.filled(staged)
+        self.clock.copied(time.monotonic(), max(each.seconds for each in copies.values()))
+        saving = self.checkpointer.save(staged, staged.reason) if staged.reason else None
+        self.orders.answer(staged.orders, Answer(staged.progress.step, saving))
+        if staged.progress.step > 0 and not self._slots_are_sized:  # now the optimizer has state
+            self._size_slots(sum(each.bytes for each in copies.values()))
+
+    def obeyed(self, order: Order, place: Place) -> None:
+        """Recorded at once, so that no later checkpoint can be committed without it."""
+        if order.action == "scale":
+            self._run.records.record(Rescale(step=place[0], scale=order.scale))
+        elif order.action == "evaluate":
+            self._run.records.record(Evaluate(place=place))
+        self.orders.answer([order.id], Answer(place[0]))
+
+    def save_from_memory(self, reason: Reason) -> Saving | None:
+        """With no ranks alive: save the newest snapshot, and answer the orders that wanted one."""
+        snapshot = self.snapshot if isinstance(self.resume_point(), FromMemory) else None
+        saving = self.checkpointer.save(snapshot, reason) if snapshot else None
+        saved = snapshot or self._run.records.catalog.newest
+        answered = [order.id for order in self.orders.open if order.action in STAGING_ACTIONS]
+        self.orders.answer(answered, Answer(saved.progress.step if saved else 0, saving, not saved))
+        return saving
+
+    async def save_last(self, reason: Reason) -> TraindError | None:
+        """Save the newest snapshot, patiently. Returns why that could not be done."""
+        give_up_at = (
+            time.monotonic()
+            + (self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2
+        )
+        while True:
+            await self.checkpointer.settle()
+            try:
+                if saving := self.save_from_memory(reason):
+                    await saving
+                    await self.checkpointer.settle()
+                return None
+            except (SaveError, FencedError) as error:
+                is_hopeless = (
+                    isinstance(error, PoisonedError | FencedError) or self._run.roster.lost
+                )
+                if is_hopeless or time.monotonic() > give_up_at:
+                    return error
+                await asyncio.sleep(0.5)
+
+    def flush_soon(self) -> None:
+        self._flush_soon.set()
+
+    async def keep_flushing(self) -> None:
+        """Between checkpoints too, so that the history in memory stays small."""
+        run, records = self._run, self._run.records
+        while True:
+            try:
+                async with asyncio.timeout(_FLUSH_SECONDS):
+                    await self._flush_soon.wait()
+            except TimeoutError:
+                if not records.is_claimed:
+                    continue
+            self._flush_soon.clear()
+            try:
+                await records.flush()
+                # Only once an older one has loaded. Until then the user may yet mend them.
+                if run.lifecycle.phase in ("running", "paused"):
+                    await records.in_thread(records.catalog.mark_damaged)
+                run.lifecycle.clear_failure("storage")
+            except OSError as error:
+                run.lifecycle.note_failure("storage", f"cannot write to the store: {error}")
+            except FencedError as error:
+                run.wishes.abort(error)
+
+    def _size_slots(self, size: int) -> None:
+        self._slots_are_sized = True
+        roster = self._run.roster
+        roster.note_memory(roster.own, available_memory())
+        for member in roster.active:
+            share = size * member.ranks // sum(each.ranks for each in roster.active)
+            if not fits_in_memory(share, member.available_memory):
+                log.warning(
+                    "using one snapshot buffer, not two: each takes %d MiB, and %d MiB are free on "
+                    "%s. A crash during a snapshot will go back to the last checkpoint",
+                    *(share >> 20, member.available_memory >> 20, member.name),
+                )
+                return
+        self.slots.use_all()

@@ -1,0 +1,275 @@
+"""The daemon's main line: keep ranks training until the run ends, then end it with a checkpoint."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from traind.core.config.changes import config_changes, refusal
+from traind.core.errors import (
+    EXIT_FAILED,
+    EXIT_OK,
+    EXIT_PREEMPTED,
+    START_ANEW,
+    TraindError,
+    UsageError,
+)
+from traind.core.journal import (
+    End,
+    FailureKind,
+    FencedError,
+    Outcome,
+    OvertakenError,
+    StoreLostError,
+)
+from traind.core.messages import Diverged, FromCheckpoint, Plan
+from traind.core.progress import Progress
+from traind.daemon.lead.attempt import Attempt, Broke
+from traind.daemon.lead.between_attempts import BetweenAttempts
+from traind.daemon.lead.damage import is_intact, note_damage
+from traind.daemon.lead.leader import Leader
+from traind.daemon.lead.policies import Restarts
+from traind.daemon.lead.rollback import roll_back
+from traind.daemon.lead.run import Run
+from traind.daemon.records.checkpoints import restore_curves
+
+log = logging.getLogger("traind")
+
+_EXIT_CODES = {"finished": EXIT_OK, "stopped": EXIT_OK, "preempted": EXIT_PREEMPTED}
+# After the last step only evaluations are left, to which these sections make no difference.
+_UPDATES = ("optimizer", "optimizers", "scheduler", "param_groups", "warmup")
+
+
+class Supervisor:
+    def __init__(self, run: Run, leader: Leader) -> None:
+        self._run, self._leader, self._records = run, leader, run.records
+        self._recovery = run.config.settings.recovery
+        self._restarts = Restarts(self._recovery.max_restarts)
+        self._has_trained = self._has_finished = False
+        self._unsaved: TraindError | None = None
+        self._between_attempts = BetweenAttempts(run, leader)
+
+    async def run(self) -> int:
+        """Returns the exit code. If the run then has no outcome, another daemon has had a say in
+        it, and this one may take it up again from the store."""
+        run, cut = self._run, None
+        flushing = asyncio.create_task(self._leader.keep_flushing())
+        work = asyncio.create_task(self._train_and_save())
+        while not work.done() and not (cut := run.wishes.departure.cut(time.monotonic())):
+            await asyncio.wait([work], timeout=0.25)
+        flushing.cancel()
+        if work.done():
+            outcome, code = work.result()
+        else:
+            work.cancel()
+            await asyncio.wait([work])
+            log.error("%s: exiting before the last checkpoint is written", cut)
+            outcome, code = "preempted", EXIT_PREEMPTED
+        if outcome:
+            self._record_end(outcome)
+        run.lifecycle.end(outcome)
+        run.wakeup.wake()
+        return code
+
+    async def _train_and_save(self) -> tuple[Outcome | None, int]:
+        run, error = self._run, None
+        try:
+            if await self._is_finished_already():
+                log.info(
+                    "the run finished at step %d. Raise train.epochs or train.max_steps to go on, "
+                    "or %s",
+                    *(run.training.progress.step, START_ANEW),
+                )
+                with contextlib.suppress(OSError):  # `export` finds the store by it
+                    self._records.link_directory()
+                return "finished", EXIT_OK
+            await restore_curves(self._records)
+            await self._train()
+        except TraindError as raised:
+            error = raised
+            if isinstance(error, FencedError):
+                run.wishes.abort(error)
+        is_deposed = run.wishes.fatal and not isinstance(run.wishes.fatal, StoreLostError)
+        if isinstance(error, OvertakenError) or (is_deposed and run.roster.most > 1):
+            log.warning("%s", run.wishes.fatal, extra={"is_local": True})
+            return None, EXIT_PREEMPTED
+        outcome: Outcome = "stopped" if run.wishes.leaving == "stop" else "preempted"
+        if error or self._has_finished:
+            outcome = "failed" if error else "finished"
+
+        run.lifecycle.waits_for_last_checkpoint()
+        run.wishes.leave("stop")
+        unsaved = self._unsaved if self._has_finished else None
+        if not (run.wishes.fatal or self._has_finished):
+            unsaved = await self._leader.save_last(
+                "failure" if error else run.wishes.leaving or "stop"
+            )
+        if unsaved and outcome != "preempted":
+            may_pass = run.wishes.first_notice is not None or run.roster.lost
+            outcome = "preempted" if may_pass and not error else "failed"
+        self._say_how_it_ended(outcome, error, unsaved)
+        return outcome, _EXIT_CODES.get(outcome, error.exit_code if error else EXIT_FAILED)
+
+    async def _train(self) -> None:
+        """Start ranks, again and again, until they finish or the run is to leave."""
+        run, leader = self._run, self._leader
+        while await self._between_attempts.wait_for_work():
+            plan = self._plan()
+            attempt = Attempt(run, leader, plan)
+            ending = await attempt.run()
+            if run.wishes.fatal:
+                raise run.wishes.fatal
+            if isinstance(ending, Diverged):
+                await roll_back(run, leader, ending)
+                self._restarts = Restarts(self._recovery.max_restarts)
+            elif await self._finishes():
+                return
+            elif isinstance(ending, Broke):
+                await self._recover(ending, plan, attempt.was_ready)
+            else:
+                self._restarts = Restarts(self._recovery.max_restarts)
+            self._has_trained |= attempt.was_ready
+
+    async def _finishes(self) -> bool:
+        """A last snapshot that is lost with a node before it is written has to be made again."""
+        staged = self._leader.slots.newest
+        if staged and staged.progress.finished:
+            self._run.lifecycle.waits_for_last_checkpoint()
+            self._unsaved = await self._leader.save_last("final")
+            saved = self._records.catalog.newest
+            is_saved = saved is not None and saved.progress.mark == staged.progress.mark
+            self._has_finished = is_saved or not self._run.roster.lost
+        return self._has_finished
+
+    def _plan(self) -> Plan:
+        run, records = self._run, self._records
+        resume = self._leader.resume_point()
+        if resume is None:
+            self._refuse_to_start_over()
+        return Plan(
+            run_id=records.run_id,
+            accept_changes=run.accept_changes,
+            accepted=run.training.origin,
+            resume=resume,
+            paused=records.journal.pause is not None,
+            steering=records.journal.steering,
+            device=records.device,
+        )
+
+    async def _recover(self, broke: Broke, plan: Plan, was_ready: bool) -> None:
+        run = self._run
+        run.lifecycle.broke_down(self._has_trained or was_ready)
+        if lost := run.roster.lost:  # no fault of the ranks', so it uses up no restart
+            run.lifecycle.note_failure("node", f"node {lost.name} was lost: {lost.lost}")
+            run.lifecycle.count_restart()
+            return
+        if broke.kind == "device":  # the node leaves as if preempted, so a scheduler tries another
+            member = run.roster.host_of(broke.rank or 0)
+            run.lifecycle.note_failure("node", f"node {member.name}: {broke.message}", broke.rank)
+            run.wishes.lose_soon(member, "no GPU")
+            return
+        if broke.kind == "damage" and isinstance(plan.resume, FromCheckpoint):
+            await note_damage(run, plan.resume.id, broke.message)
+            return
+        if broke.kind == "storage" and (self._has_trained or run.roster.most > 1):
+            await run.lifecycle.wait_for_store(broke.message)
+            return
+        if self._has_trained and self._turns_newcomer_away(broke):
+            return
+        # What built once and fails now is no mistake in the config, but a fault that may pass.
+        if broke.kind == "usage" and (was_ready or not self._has_trained):
+            raise run.lifecycle.fail("config", UsageError(broke.message))
+        kind: FailureKind = "hang" if broke.kind == "hang" else "crash"
+        run.lifecycle.note_failure(kind, broke.message, broke.rank, broke.traceback)
+        if run.wishes.leaving:
+            return
+        delay = self._restarts.delay(run.training.progress.step)
+        if delay is None:
+            count = self._restarts.without_progress
+            raise TraindError(f"{broke.message} ({count} restarts made no progress)")
+        run.lifecycle.count_restart()
+        log.info("restarting the ranks" + (f" in {delay:g} s" if delay else ""))
+        await run.wishes.unless_leaving(asyncio.sleep(delay))
+
+    def _turns_newcomer_away(self, broke: Broke) -> bool:
+        """A node that cannot even build the job must not end a run that can do without it."""
+        roster = self._run.roster
+        member = roster.host_of(broke.rank or 0)
+        if member.has_trained or len(roster.available) <= roster.fewest:
+            return False
+        message = f"node {member.name} cannot train, and is sent away: {broke.message}"
+        self._run.lifecycle.note_failure("node", message, broke.rank, broke.traceback)
+        member.dismiss("failed")
+        return True
+
+    async def _is_finished_already(self) -> bool:
+        """It also refuses a changed config, before anything slow is started."""
+        run, catalog = self._run, self._records.catalog
+        for identifier in catalog.damaged.keys() - catalog.marked:
+            await note_damage(run, identifier, catalog.damaged[identifier])
+        if (newest := catalog.newest) is None:
+            self._refuse_to_start_over()
+        progress = newest.progress if newest else Progress()
+        is_at_end = progress.has_reached(run.config.settings.train)
+        done = bool(newest and is_at_end and progress.finished and await is_intact(run, newest))
+        if catalog.newest is not newest:  # it was damaged
+            return await self._is_finished_already()
+        if (last := catalog.last_origin) is None:
+            return False
+        config, file = run.config.recorded(), run.config.source.file
+        changes = config_changes((newest.origin if newest else last).config, config)
+        if idle := [each for each in changes if done or (is_at_end and each.is_under(*_UPDATES))]:
+            raise refusal(file, progress.step, idle, is_finished=True)
+        if changes and not run.accept_changes and config_changes(last.config, config):
+            raise refusal(file, progress.step, changes)
+        return done
+
+    def _refuse_to_start_over(self) -> None:
+        records = self._records
+        damaged = records.catalog.damaged.keys() - records.journal.set_aside.keys()
+        if damaged or records.journal.known_checkpoint:
+            harm = "damaged" if damaged else "missing"
+            raise TraindError(
+                f"every checkpoint in {records.store.location()} is {harm}, so the run "
+                f"cannot resume. Restore the files, or {START_ANEW}."
+            )
+
+    def _say_how_it_ended(
+        self, outcome: Outcome, error: TraindError | None, unsaved: TraindError | None
+    ) -> None:
+        newest = self._records.catalog.newest
+        saved = f"step {newest.progress.step} is saved" if newest else "there is no checkpoint yet"
+        if unsaved:
+            log.error("the last checkpoint could not be written: %s", unsaved)
+        if isinstance(error, UsageError):
+            log.error("%s", error)
+        elif outcome == "failed":
+            log.error("the run failed (%s): %s", saved, error or "its last steps are not saved")
+        elif outcome == "finished":
+            log.info("finished: %s in %s", saved, self._records.directory.path)
+            if skipped := self._run.training.progress.skipped_batches:
+                log.info("%d batches were skipped, or passed over by rollbacks", skipped)
+            if self._run.training.progress.bad_streak:
+                log.warning("the run ended on batches whose loss or gradient was not finite")
+        else:
+            local = {"is_local": outcome == "preempted"}
+            log.info("%s: %s. Run the same command to resume", outcome, saved, extra=local)
+
+    def _record_end(self, outcome: Outcome) -> None:
+        run, records = self._run, self._records
+        crashed = run.lifecycle.last_error is not None and run.lifecycle.last_error.kind in (
+            "crash",
+            "hang",
+        )
+        if not run.wishes.fatal and (records.is_claimed or crashed):
+            goodput, error = run.lifecycle.goodput.totals(), run.lifecycle.last_error
+            newest = records.catalog.newest.id if records.catalog.newest else None
+            records.record(
+                End(
+                    state=outcome,
+                    restarts=run.lifecycle.restarts,
+                    goodput=goodput,
+                    error=error,
+                    newest=newest,
+                )
+            )

@@ -1,0 +1,97 @@
+"""The daemon's side of the fork server, from which all its other children come."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from traind.core import process
+from traind.core.channel import Channel
+from traind.core.messages import Forked, FromForkServer, ToForkServer, Warm
+from traind.daemon.node.link import ChildDied, ReplyLink
+from traind.daemon.node.output import Output
+
+_EXIT_SECONDS = 5.0
+_ServerLink = ReplyLink[ToForkServer, FromForkServer]
+
+
+class Forker:
+    def __init__(self) -> None:
+        self._server: subprocess.Popen[bytes] | None = None
+        self._link: _ServerLink | None = None
+        self._scratch: str | None = None
+        self._lock = asyncio.Lock()
+        self._output = Output()
+
+    async def warm(self) -> _ServerLink:
+        """Start the server unless it runs, and wait until it has imported torch."""
+        async with self._lock:
+            return await self._warm()
+
+    async def fork(self, request: ToForkServer, descriptors: Sequence[int]) -> int:
+        """Returns the child's pid, which is also that of its process group."""
+        async with self._lock:
+            link = await self._warm()
+            try:
+                with contextlib.closing(Channel(os.dup(link.socket.fileno()))) as channel:
+                    channel.send(request, descriptors)
+            except ConnectionError:
+                link.close()
+            try:
+                forked = await link.reply()
+            except asyncio.CancelledError:
+                link.close()  # the server then ends the child, whose pid nobody will hear
+                raise
+            assert isinstance(forked, Forked)
+            return forked.pid
+
+    async def close(self) -> None:
+        """End every descendant."""
+        if self._link and self._server:
+            self._link.close()
+            if self._scratch:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(self._server.wait, _EXIT_SECONDS)
+        self._bury()
+        self._output.close()
+
+    async def _warm(self) -> _ServerLink:
+        if self._link is None or self._link.closed.done():
+            self._link = self._start()
+        if self._scratch is None:
+            try:
+                warm = await self._link.reply()
+            except ChildDied:
+                raise ChildDied("the fork server died while it imported torch") from None
+            assert isinstance(warm, Warm)
+            self._scratch = warm.scratch
+        return self._link
+
+    def _bury(self) -> None:
+        if self._server:
+            self._server.kill()
+            self._server.wait()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._server = self._scratch = None
+
+    def _start(self) -> _ServerLink:
+        self._bury()
+        link = _ServerLink("the fork server")
+        hash_seed = os.environ.get("PYTHONHASHSEED", "")
+        arguments = [str(link.child_descriptor), str(os.getpid()), "traind.trainer.main"]
+        with process.preemption_blocked():
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "traind.worker.forkserver", *arguments],
+                env={**os.environ, "PYTHONHASHSEED": hash_seed if hash_seed.isdecimal() else "0"},
+                stdin=subprocess.DEVNULL,
+                stdout=self._output.child_end,
+                stderr=self._output.child_end,
+                pass_fds=[link.child_descriptor],
+                process_group=0,
+            )
+        link.handed_over()
+        return link

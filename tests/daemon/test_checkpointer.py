@@ -1,0 +1,78 @@
+"""From a snapshot to a committed checkpoint, and what may be deleted when."""
+
+import asyncio
+
+import pytest
+
+from tests.daemon.scripted import ScriptedDaemon, in_loop
+from traind.core import messages as m
+from traind.core.errors import EXIT_FAILED
+from traind.daemon.lead import checkpointer
+
+
+@pytest.fixture(autouse=True)
+def _quick_retries(monkeypatch):
+    monkeypatch.setattr(checkpointer, "_QUICK_RETRY_SECONDS", (0, 0))
+
+
+def full_disk():
+    return m.WriteFailed("no space left")
+
+
+@in_loop
+async def test_a_failed_write_is_tried_again_and_its_remains_are_removed(tmp_path):
+    daemon = ScriptedDaemon(tmp_path)
+    daemon.node.during_writes += [full_disk] * 2
+    await daemon.save((await daemon.next_ranks()).ready(), 1)
+    assert (daemon.saved(), daemon.folders()) == ([(1, "steps")], {"0001-000003"})
+    assert daemon.run.lifecycle.last_error is None
+
+
+@in_loop
+async def test_a_write_that_keeps_failing_is_reported_and_made_up_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpointer, "_FIRST_RETRY_SECONDS", 0.0)
+    daemon = ScriptedDaemon(tmp_path)
+    ranks = (await daemon.next_ranks()).ready()
+    daemon.node.during_writes += [full_disk] * 3
+    await daemon.save(ranks, 1)
+    assert (daemon.saved(), daemon.run.lifecycle.last_error.kind) == ([], "checkpoint")
+    order = await ranks.orders.get()
+    await ranks.snapshot(2, order.reason, order)
+    await daemon.leader.checkpointer.settle()
+    assert (daemon.saved(), daemon.run.lifecycle.last_error) == ([(2, "time")], None)
+
+
+@in_loop
+async def test_ruined_weights_are_not_retried_and_replace_nothing(tmp_path):
+    daemon = ScriptedDaemon(tmp_path, {"keep_last": 1})
+    ranks = (await daemon.next_ranks()).ready()
+    await daemon.save(ranks, 1)
+    daemon.node.during_writes.append(lambda: m.WriteFailed("NaN", poisoned=True))
+    await daemon.save(ranks, 2)
+    assert (daemon.saved(), daemon.run.lifecycle.last_error.kind) == ([(1, "steps")], "divergence")
+
+
+@in_loop
+async def test_a_daemon_that_is_replaced_in_mid_write_commits_nothing(tmp_path):
+    daemon = ScriptedDaemon(tmp_path)
+    ranks = (await daemon.next_ranks()).ready()
+    await daemon.save(ranks, 1)
+    daemon.node.during_writes.append(lambda: asyncio.run(daemon.stored().flush()))
+    await ranks.snapshot(2, "steps")
+    assert await daemon.exit == EXIT_FAILED
+    manifests = [key for key in daemon.store.list("checkpoints") if key.endswith("manifest.json")]
+    assert manifests == ["checkpoints/0001-000001/manifest.json"]
+    assert "taken over" in str(daemon.run.wishes.fatal)
+
+
+@in_loop
+async def test_old_checkpoints_are_deleted_only_after_the_commit(tmp_path):
+    daemon = ScriptedDaemon(tmp_path, {"keep_last": 1})
+    ranks = (await daemon.next_ranks()).ready()
+    await daemon.save(ranks, 1, 2)  # step 2 will stay, as the base for rollbacks
+    at_commit = []
+    daemon.run.training.on_commit.connect(lambda _: at_commit.extend(daemon.saved()))
+    await daemon.save(ranks, 1001, 1002)
+    assert [step for step, _ in at_commit] == [2, 1001, 2, 1001, 1002]
+    assert daemon.saved() == [(2, "steps"), (1002, "steps")]
+    assert daemon.folders() == {"0001-000002", "0001-000004"}
