@@ -30,7 +30,9 @@ from traind.core.messages import (
     FromMemory,
     Launch,
     RankFiles,
+    RankMessage,
     Started,
+    ToRanks,
 )
 from traind.state.buffer import Buffer
 from traind.state.restore import Saved, SavedCheckpoint, SavedSnapshot, reading
@@ -55,6 +57,8 @@ class Start:
     """What the run has trained with last. A rollback may lead to state from before a change."""
 
 
+_Channel = Channel[RankMessage, ToRanks]
+
 Loop = Callable[[Start], None]
 """It ends by letting `Leave` pass."""
 
@@ -63,7 +67,7 @@ def run_rank(
     loop: Loop, launch: Launch, files: RankFiles, node_files: list[RankFiles], listener: int | None
 ) -> NoReturn:
     process.set_name(f"traind-rank-{os.environ['RANK']}")
-    channel = Channel(files.channel)
+    channel = _Channel(files.channel)
     signals: list[signal.Signals] = []
     for stream in (sys.stdout, sys.stderr):
         os.dup2(files.output, stream.fileno())
@@ -117,7 +121,7 @@ def _open_saved(launch: Launch, node: list[RankFiles], group: Group) -> Saved | 
     return None
 
 
-def _report_compiling(channel: Channel) -> None:
+def _report_compiling(channel: _Channel) -> None:
     """Whoever calls `torch.compile`, its work may take as long as a start-up."""
     rank = os.getpid()
 
@@ -129,7 +133,7 @@ def _report_compiling(channel: Channel) -> None:
     torch._dynamo.on_compile_end(lambda _: report(False))
 
 
-def _leave_rank(channel: Channel) -> None:
+def _leave_rank(channel: _Channel) -> None:
     """A process that the user's code forks is no rank: it has to die when its pool says so."""
     channel.close()
     for number in process.PREEMPTION_SIGNALS:

@@ -50,6 +50,9 @@ class _OutOfPatience:
     """One rank's clock says that the wait for a buffer is over, and so it is for all."""
 
 
+_News = m.ToRanks | m.Signalled | _OutOfPatience
+
+
 class Session:
     """A rank's link to the daemon, and the only thing that a training loop talks to.
 
@@ -61,7 +64,7 @@ class Session:
 
     def __init__(
         self,
-        channel: Channel,
+        channel: Channel[m.RankMessage, m.ToRanks],
         group: Group,
         plan: m.Plan,
         settings: Settings,
@@ -226,13 +229,13 @@ class Session:
 
     # The protocol
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: m.RankMessage) -> None:
         if self.group.rank == 0:
             self._channel.send(message)
 
     def _agree(self) -> None:
         """Each rank tells the others what it has heard, so that all hear the same."""
-        news: list[object] = []
+        news: list[_News] = []
         while self._channel.poll():
             news.append(self._channel.receive())
         while self._signals:
@@ -244,7 +247,7 @@ class Session:
             for item in items:
                 self._hear(item)
 
-    def _hear(self, item: object) -> None:
+    def _hear(self, item: _News) -> None:
         assert self._stager is not None
         match item:
             case m.Grant(slot):
