@@ -1,6 +1,7 @@
 """The `traind` command. Each subcommand imports what it needs, so the quick ones stay quick."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,8 +17,9 @@ from traind.core.errors import EXIT_FAILED, TraindError, UsageError, suggestion
 
 app = typer.Typer(
     help="Train a PyTorch model so that it can be interrupted at any moment and resume bit for bit."
-    "\n\nStart with `traind init demo`, then `traind run demo/run.yaml`. From another terminal,"
-    " `traind status demo/runs/run --watch` shows how it goes. `traind COMMAND --help` has more.",
+    "\n\nStart with `traind init demo --script`, then `traind run demo/train.py`. From another"
+    " terminal, `traind status demo/runs/train --watch` shows how it goes. `traind COMMAND --help`"
+    " has more.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,6 +27,19 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+ConfigOrScript = Annotated[
+    Path,
+    typer.Argument(
+        metavar="SCRIPT|CONFIG", help="A .py file that calls traind.attach, or a YAML file."
+    ),
+]
+OverridesAndArguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]... [-- ARGS]",
+        help="Set keys, as in checkpoint.every_steps=100. A script gets the ARGS.",
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Replace values, as in optimizer.lr=1e-3."),
@@ -38,14 +53,22 @@ class _WithOverrides(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         known = [name for param in self.get_params(ctx) for name in param.opts if name[0] == "-"]
-        for name, _, _ in (arg.partition("=") for arg in args if arg.startswith("--")):
-            if name not in (*known, "--"):
+        own = args[: [*args, "--"].index("--")]
+        is_script = any(arg.endswith(".py") for arg in own)
+        for name, _, _ in (arg.partition("=") for arg in own if arg.startswith("--")):
+            if name not in known:
                 hint = suggestion(name, set(known) - {"--help"})
                 raise UsageError(
                     f"there is no option {name}{hint}\n"
-                    "A config key is set with no dashes, as in optimizer.lr=1e-3"
+                    + (
+                        f"The script's own arguments go after --, as in -- {name}"
+                        if is_script
+                        else "A config key is set with no dashes, as in optimizer.lr=1e-3"
+                    )
                 )
-        return super().parse_args(ctx, args)
+        # The parser drops the first `--`. The config needs to see where a script's arguments begin.
+        marks_arguments = own != args and any(map(os.path.isfile, own))
+        return super().parse_args(ctx, own + ["--"] * marks_arguments + args[len(own) :])
 
 
 def _print_version(wanted: bool) -> None:
@@ -70,17 +93,20 @@ def init(
         list[Path] | None,
         typer.Option(help="A text file, or a folder of them, to train on. May be repeated."),
     ] = None,
+    script: Annotated[
+        bool, typer.Option("--script", help="Write a script with a loop of its own.")
+    ] = False,
 ) -> None:
     """Write a starter project: a small GPT that learns Python's standard library, or your text."""
     from traind.cli.project import write_starter
 
-    write_starter(directory, text or [])
+    write_starter(directory, text or [], script)
 
 
 @app.command(cls=_WithOverrides)
 def run(
-    config: ConfigFile,
-    overrides: Overrides = None,
+    config: ConfigOrScript,
+    overrides: OverridesAndArguments = None,
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Resume although the training has changed.")
     ] = False,
@@ -95,16 +121,16 @@ def run(
     """
     if sys.platform != "linux":
         raise UsageError("training needs Linux; from here you can only look at a run and steer it")
-    from traind.core.config.loading import load_config
+    from traind.core.config.loading import load_any_config
 
-    loaded = load_config(config, overrides or [])
+    loaded = load_any_config(config, overrides or [])
     from traind.cli.running import run_config
 
     run_config(loaded, accept_changes, json_logs=json_logs)
 
 
 @app.command(cls=_WithOverrides)
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
+def check(config: ConfigOrScript, overrides: OverridesAndArguments = None) -> None:
     """Validate a config, build its objects, and print it resolved, without training."""
     from traind.cli.project import check_config
 
@@ -153,8 +179,8 @@ def evaluate(
 
 @app.command(cls=_WithOverrides)
 def drill(
-    config: ConfigFile,
-    overrides: Overrides = None,
+    config: ConfigOrScript,
+    overrides: OverridesAndArguments = None,
     steps: Annotated[int, typer.Option(min=4, help="The length of the stretch.")] = 20,
     scratch: Annotated[
         Path | None, typer.Option(help="Where to work. It needs room for six checkpoints.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from traind.cli.drill_leg import Fault, Leg
-from traind.core.config.loading import load_config
+from traind.core.config.loading import load_any_config, split_arguments
 from traind.core.errors import (
     EXIT_FAILED,
     EXIT_OK,
@@ -29,7 +29,7 @@ _NOT_REPEATABLE = """\
 Likely causes:
   - a generator of your own with no seed: default_rng(), random.Random(), torch.Generator().seed()
   - data whose order or content varies: an unsorted glob or listdir, the clock, the network
-  - kernels that are not deterministic, as many on a GPU are: set train.deterministic to true"""
+  - kernels that are not deterministic, as many on a GPU are: set"""
 _LOSES_STATE = """\
 Likely causes:
   - a dataset or transform with a generator or a counter of its own. Draw from the global
@@ -37,6 +37,12 @@ Likely causes:
   - an attribute of the model or the step that changes in training and is not in its state_dict.
     Make it a persistent buffer, or save it with get_extra_state and set_extra_state
   - an optimizer or scheduler of your own whose state_dict leaves something out"""
+_SCRIPT_LOSES_STATE = """\
+Likely causes:
+  - a scheduler, a scaler or an average that is not given to traind.attach
+  - a variable that one iteration leaves for the next: a counter, a sum, a batch fetched ahead.
+    Keep it in run.state, or use run.step
+  - an attribute of a module or a dataset that changes in training and is not in a state_dict"""
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,11 @@ class Stretch:
         self._file, self._steps = file, steps
         self._notes = folder.with_suffix(".notes")
         self._notes.touch()
-        overlap = load_config(file, overrides).settings.checkpoint.overlap
+        config = load_any_config(file, overrides)
+        overlap, arguments = config.settings.checkpoint.overlap, list[str]()
+        if config.script:  # both stretches have to start from the same generators
+            overrides, arguments = split_arguments(overrides)
+            overrides = [*overrides, f"seed={config.settings.seed or 0}"]
         # The run keeps its length, so that a schedule which depends on it is the real one.
         self._overrides = [
             *overrides,
@@ -69,6 +79,7 @@ class Stretch:
             "api={port: 0}",
             "recovery.max_restarts=1",
             "tensorboard=false",
+            *arguments,
         ]
 
     @property
@@ -101,14 +112,14 @@ class Stretch:
                     return Difference(step, ["the position in the data"])
                 continue
             if names := [name for name in a | b if a.get(name) != b.get(name)]:
-                rank = {"metric": 0, "model": 1}
+                rank = {"metric": 0, "run.state": 0, "model": 1}
                 names.sort(key=lambda name: rank.get(name.replace("/", " ").split()[0], 2))
                 return Difference(note["mark"][0], names)
         return None
 
 
 def run_drill(file: Path, overrides: Sequence[str], steps: int, scratch: Path | None) -> int:
-    load_config(file, overrides)
+    is_script = load_any_config(file, overrides).script is not None
     if scratch is not None and not scratch.is_dir():
         raise UsageError(f"--scratch: {scratch} is not a folder")
     with tempfile.TemporaryDirectory(prefix="traind-drill-", dir=scratch) as folder:
@@ -131,12 +142,21 @@ def run_drill(file: Path, overrides: Sequence[str], steps: int, scratch: Path | 
 
         difference = clean.first_difference(disturbed)
         if difference is None:
-            print(f"exact: all state and metrics agree bit for bit, up to step {steps}")
+            what = "all state agrees" if is_script else "all state and metrics agree"
+            print(f"exact: {what} bit for bit, up to step {steps}")
             return EXIT_OK
         again = stretch("undisturbed again")
         again.train()
         if unrepeatable := clean.first_difference(again):
-            print(f"not repeatable: even two undisturbed runs {unrepeatable}\n{_NOT_REPEATABLE}")
+            how = (
+                "torch.use_deterministic_algorithms(True)"
+                if is_script
+                else "train.deterministic to true"
+            )
+            print(
+                f"not repeatable: even two undisturbed runs {unrepeatable}\n{_NOT_REPEATABLE} {how}"
+            )
         else:
-            print(f"loses state on resume: the two runs {difference}\n{_LOSES_STATE}")
+            causes = _SCRIPT_LOSES_STATE if is_script else _LOSES_STATE
+            print(f"loses state on resume: the two runs {difference}\n{causes}")
         return EXIT_FAILED

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from traind.core import process
-from traind.core.config.loading import load_config
+from traind.core.config.loading import load_any_config
 from traind.core.manifest import Manifest
 from traind.daemon.lead.run import Run
 
@@ -35,6 +35,9 @@ def fingerprint(manifest: Manifest) -> dict[str, Any]:
     }
     for rank, state in {0: manifest.state, **manifest.rank_state}.items():
         parts |= {name + (f"@{rank}" if rank else ""): tree for name, tree in state.items()}
+    if "script" in manifest.origin.config:
+        # It may log times, and a resume gives its iterators other names. Both show in the rest.
+        return {name: p for name, p in parts.items() if not name.startswith(("@loops", "@data"))}
     # A LightningModule's plain attributes may hold times. What matters there shows in the rest.
     parts = {name: part for name, part in parts.items() if not name.startswith("hook.lightning")}
     return parts | {f"metric {name}": repr(v) for name, v in manifest.progress.metrics.items()}
@@ -71,4 +74,6 @@ if __name__ == "__main__":
 
     leg = Leg(**json.loads(sys.argv[1]))
     process.die_with_parent(leg.parent)
-    run_config(load_config(Path(leg.config), leg.overrides), False, lambda run: _watch(leg, run))
+    run_config(
+        load_any_config(Path(leg.config), leg.overrides), False, lambda run: _watch(leg, run)
+    )

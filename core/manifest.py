@@ -67,12 +67,13 @@ class Shard(BaseModel):
 
 STREAM_READERS = "the ranks and workers that read the stream"
 """A fact of a run that trains on an iterable dataset. Manifests hold this very text."""
-
+SCRIPT_RANKS = "the number of ranks"
+"""A fact of a script's run, where each rank has its own data and generators."""
 
 DeviceKind = Literal["cpu", "cuda"]
 
 ARITHMETIC = 2
-"""The revision of what traind computes. `trainer/corrections.py` says how earlier ones differ."""
+"""The revision of what traind computes. `trainer/build/corrections.py` lists the changes."""
 
 
 class Origin(BaseModel):
@@ -86,6 +87,14 @@ class Origin(BaseModel):
     module_versions: dict[str, dict[str, int]] = {}
     """By component, the `_version` of each module for which it is not 1."""
     arithmetic: int = 1
+    seed: int | None = None
+    """What a script's generators were seeded with before its first line."""
+
+    @property
+    def fixed_ranks(self) -> int | None:
+        """The number of ranks, if the position in the data is that of each of them."""
+        ranks: int | None = self.facts.get(STREAM_READERS, [self.facts.get(SCRIPT_RANKS)])[0]
+        return ranks
 
     @property
     def device(self) -> DeviceKind:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.core.manifest import DeviceKind, Origin, Piece, Reason, Shard, StoredFile
 from traind.core.probes import ProbeSet
 from traind.core.progress import Progress
@@ -65,7 +65,7 @@ class Launch:
     ports, then `RankFiles` for each rank.
     """
 
-    config: Config
+    config: AnyConfig
     store: str
     interface: str | None
     """The network to train over, if the run may have several nodes."""

@@ -48,7 +48,7 @@ def furthest_first(checkpoints: Sequence[Progress]) -> list[int]:
 
 
 def kept(
-    checkpoints: Sequence[Progress], policy: CheckpointConfig, rollback_reach: int
+    checkpoints: Sequence[Progress], policy: CheckpointConfig, rollback_reach: int | None
 ) -> set[int]:
     """The indices to keep among `checkpoints`, which are oldest first.
 
@@ -56,6 +56,7 @@ def kept(
     rollback can replay to its target, which lies at most `rollback_reach` steps back, and the
     checkpoint that will be the next base. Step 0 needs none, since it can be built again. Where
     there is none that early, keep the oldest: that it has no parent shows that none was lost.
+    A run that never rolls back by itself has no reach, and needs no base.
     """
     indices = range(len(checkpoints))
     keep = set(indices[-policy.keep_last :])
@@ -64,7 +65,7 @@ def kept(
     by_step = {p.step: i for i, p in enumerate(checkpoints) if is_milestone_step(p, policy)}
     by_epoch = {p.epoch: i for i, p in enumerate(checkpoints) if is_milestone_epoch(p, policy)}
     keep.update(by_step.values(), by_epoch.values())
-    if checkpoints and not checkpoints[-1].finished:
+    if checkpoints and not checkpoints[-1].finished and rollback_reach is not None:
         newest = checkpoints[-1]
         keep.update(furthest_first(checkpoints)[:1])
         line = max(0, newest.step - rollback_reach) // BASE_SPACING * BASE_SPACING

@@ -21,6 +21,7 @@ TreePath = tuple[str, ...]
 StoreTensor = Callable[[TreePath, torch.Tensor], str]
 LoadTensor = Callable[[str], torch.Tensor]
 
+_LONGEST_INLINE_BYTES = 1024
 _SEQUENCES: dict[str, Any] = {
     "tuple": tuple,
     "set": set,
@@ -101,6 +102,8 @@ def _encode_typed(value: Any, path: TreePath, store: StoreTensor) -> tuple[str, 
         return "numpy", [value.dtype.str, base64.b64encode(raw.data).decode()]
     if kind in (float, complex):
         return kind.__name__, repr(value)
+    if kind is bytes and len(value) > _LONGEST_INLINE_BYTES:
+        return "blob", store(path, torch.frombuffer(bytearray(value), dtype=torch.uint8))
     if kind in (bytes, bytearray):
         return kind.__name__, base64.b64encode(value).decode()
     if kind is range:
@@ -163,6 +166,7 @@ def decode(tree: Any, load: LoadTensor) -> Any:
         "float": float,
         "complex": complex,
         "bytes": base64.b64decode,
+        "blob": lambda v: load(v).numpy().tobytes(),
         "bytearray": lambda v: bytearray(base64.b64decode(v)),
         "range": lambda v: range(*v),
         "dtype": dtype_named,

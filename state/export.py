@@ -19,11 +19,18 @@ EVALUATED = "evaluated"
 def export_weights(store: Store, checkpoint: str, out: Path, ema: bool = False) -> None:
     saved = SavedCheckpoint(store, read_manifest(store, checkpoint))
     component = "ema" if ema else EVALUATED if EVALUATED in saved.components else "model"
+    if component not in saved.components and "script" in saved.origin.config:
+        raise UsageError(
+            f"the script has attached nothing as `{component}`, which is what export writes. "
+            f"Use traind.attach({component}=...)"
+        )
     if component not in saved.components:
         raise UsageError(
             f"--ema: checkpoint {checkpoint} has no averaged weights; its run set no `ema`"
         )
     state = saved.load_components([component])[component]
+    if ema and "n_averaged" in state:  # torch's AveragedModel, which wraps the model
+        state = {k.removeprefix("module."): v for k, v in state.items() if k != "n_averaged"}
     partial = out.with_name(f".{out.name}.{os.getpid()}")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """An optimizer's state by the names of its weights, which unlike torch's indices always fit."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ class OptimizerState:
 
     def __init__(self, optimizer: torch.optim.Optimizer, names: Names) -> None:
         self.optimizer, self._names = optimizer, names
-        self._built: list[list[str]] | None = None
+        self.built: list[list[str]] | None = None
         self.is_lent = False
         """Whether the user's code has had the optimizer in hand."""
 
@@ -38,7 +39,7 @@ class OptimizerState:
 
     def note_as_built(self) -> None:
         """From now on, a change to the groups is one that training made."""
-        self._built = self._groups()
+        self.built = self._groups()
 
     def resting_state(self) -> list[torch.Tensor]:
         """What only an update changes. Others' optimizers may use hooks on the forward pass."""
@@ -62,12 +63,12 @@ class OptimizerState:
                 {**group, "params": [names[index] for index in group["params"]]}
                 for group in state["param_groups"]
             ],
-            "built_groups": None if groups == self._built else self._built,
+            "built_groups": None if groups == self.built else self.built,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._regroup(state)
-        parameters = self.by_name()
+        parameters, groups = self.by_name(), self.optimizer.param_groups
         indices = {name: index for index, name in enumerate(parameters)}
         self.optimizer.load_state_dict(
             {
@@ -79,12 +80,28 @@ class OptimizerState:
                 ],
             }
         )
-        for group, names in zip(self.optimizer.param_groups, self._groups(), strict=True):
+        # torch has made new groups, but the user's code may set rates through the old ones.
+        for group, loaded in zip(groups, map(dict, self.optimizer.param_groups), strict=True):
+            group.clear()
+            group.update(loaded)
+        self.optimizer.param_groups = groups
+        for group, names in zip(groups, self._groups(), strict=True):
             all_on_device = bool(group.get("fused") or group.get("capturable"))
             for parameter, name in zip(group["params"], names, strict=True):
                 for key, saved in state["state"].get(name, {}).items():
                     live = self.optimizer.state[parameter]
                     live[key] = _as_saved(live.get(key, saved), saved, parameter, all_on_device)
+
+    def groups_state(self) -> dict[str, Any]:
+        """The groups' weights and settings alone, which take no time to copy."""
+        named = zip(self.optimizer.param_groups, self._groups(), strict=True)
+        groups = [copy.deepcopy({**group, "params": None}) | {"params": n} for group, n in named]
+        return {"param_groups": groups, "built_groups": self.built}
+
+    def load_groups(self, state: Mapping[str, Any]) -> None:
+        self._regroup(state)
+        for group, saved in zip(self.optimizer.param_groups, state["param_groups"], strict=True):
+            group.update(copy.deepcopy({k: v for k, v in saved.items() if k != "params"}))
 
     def _groups(self) -> list[list[str]]:
         names = self._names()
@@ -92,7 +109,8 @@ class OptimizerState:
             if weight not in names:
                 raise UsageError(
                     f"cannot save the run: {type(self.optimizer).__name__} has a weight of shape "
-                    f"{list(weight.shape)} that none of the saved modules has"
+                    f"{list(weight.shape)} that none of the saved modules has. In a script, "
+                    "attach the module that it belongs to, or the weight itself"
                 )
         return [[names[w] for w in group["params"]] for group in self.optimizer.param_groups]
 
@@ -104,7 +122,7 @@ class OptimizerState:
         # Format version 1 does not say how they were built, but groups are only ever appended.
         built = state.get("built_groups", saved[: len(now)])
         is_known = all(name in weights for names in saved for name in names)
-        if built != (self._built or now) or not is_known:
+        if built != (self.built or now) or not is_known:
             raise UsageError("its parameter groups are not those that the checkpoint has")
         groups = self.optimizer.param_groups
         groups += [dict(self.optimizer.defaults) for _ in saved[len(groups) :]]

@@ -78,12 +78,14 @@ class Registry:
         """
         if codec.has_state(component):
             self._components[name] = component
+            self._forms.pop(name, None)
             self._replicated |= {name} if replicated else set()
             self._filled_in_place |= {name} if in_place else set()
 
-    def note_as_built(self, may_be_rebuilt: bool = False) -> None:
+    def note_as_built(self, may_be_rebuilt: bool = False, only: Collection[str] = ()) -> None:
         """From now on, a change in a module's form or an optimizer's groups is training's doing."""
-        for name, component in self._components.items():
+        for name in only or self._components:
+            component = self._components[name]
             if isinstance(component, nn.Module):
                 self._forms[name] = Form(name, component, may_be_rebuilt)
             elif isinstance(component, OptimizerState):

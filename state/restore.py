@@ -58,6 +58,9 @@ class Saved(Protocol):
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         """The state that this rank had, by component. Every rank must call this."""
 
+    def load_private(self, names: Collection[str], rank: int, to: Destinations) -> dict[str, Any]:
+        """Some components that share no tensor with other ranks. A rank may call this alone."""
+
 
 class SavedCheckpoint:
     """It does not matter how many ranks saved it, or how they shared the work."""
@@ -78,6 +81,10 @@ class SavedCheckpoint:
         with reading():
             verify(self._store, self._manifest, tensors=False)
             return self.load_components(self._manifest.state, rank, to)
+
+    def load_private(self, names: Collection[str], rank: int, to: Destinations) -> dict[str, Any]:
+        with reading():
+            return self.load_components(names, rank, to)
 
     def load_components(
         self, names: Collection[str], rank: int = 0, to: Destinations = _ANYWHERE
@@ -136,7 +143,16 @@ class SavedSnapshot:
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         trees = self._shares[rank][1].state
         to = to.for_state(trees)
-        places, far = self._places(rank), self._from_other_nodes(to)
+        return self._load(trees, rank, to, self._from_other_nodes(to))
+
+    def load_private(self, names: Collection[str], rank: int, to: Destinations) -> dict[str, Any]:
+        trees = {name: self._shares[rank][1].state[name] for name in names}
+        return self._load(trees, rank, to.for_state(trees), {})
+
+    def _load(
+        self, trees: Mapping[str, Any], rank: int, to: Destinations, far: dict[str, Destination]
+    ) -> dict[str, Any]:
+        places = self._places(rank)
 
         def tensor(name: str) -> Destination:
             if name in far:

@@ -125,7 +125,10 @@ class Job:
             facts["eval"] = self.settings.eval.model_dump(exclude_defaults=True)
         if isinstance(self.data.train, StreamFeed):
             facts[STREAM_READERS] = [self.group.size, self.settings.data.num_workers]
-        platform = describe_platform(self.device, self.group.size, self.settings)
+        platform = describe_platform(self.device, self.group.size) | {
+            "train.compile": self.settings.train.compile,
+            "cluster.strategy": self.settings.cluster.strategy if self.group.size > 1 else None,
+        }
         return Origin(
             config=self.config.recorded(),
             facts=facts,

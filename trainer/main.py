@@ -1,7 +1,9 @@
 """What each rank does for a config: build the job, restore it, and train."""
 
 import os
+from typing import cast
 
+from traind.core.config.loading import Config
 from traind.trainer.build.resume import start_job
 from traind.trainer.loop import train
 from traind.trainer.parallel import start_default_group
@@ -11,7 +13,7 @@ from traind.worker.session import Leave
 
 
 def main(start: Start) -> None:
-    config, session, group = start.config, start.session, start.session.group
+    config, session, group = cast(Config, start.config), start.session, start.session.group
     device = set_up_process(config, int(os.environ["LOCAL_RANK"]), start.used_device)
     start_default_group(start.store, group, device, config)
     job, notes = start_job(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from traind.core.config.features import BestConfig
 from traind.core.config.loading import Config
 from traind.core.errors import suggestion
 from traind.core.progress import Progress
@@ -12,7 +13,7 @@ def note_records(config: Config, progress: Progress, metrics: Mapping[str, float
     """Returns whether one of `metrics` is a new best. A tie is not."""
     improved = False
     for index, best in enumerate(config.settings.checkpoint.best):
-        value, sign = metrics.get(best.metric), 1 if best.mode == "max" else -1
+        value = metrics.get(best.metric)
         if value is None:
             family = best.metric.partition("/")[0]
             had_its_chance = "epoch/loss" in metrics and not family.startswith(("val", "test"))
@@ -21,10 +22,15 @@ def note_records(config: Config, progress: Progress, metrics: Mapping[str, float
                 hint = suggestion(best.metric, known) or f"; there are {', '.join(known)}"
                 cause = f"there is no metric '{best.metric}'{hint}"
                 raise config.source.error(("checkpoint", "best", index, "metric"), cause)
-        elif (
-            math.isfinite(value)
-            and sign * value > sign * progress.best.get(best.key, (0, -sign * math.inf))[1]
-        ):
-            progress.best[best.key] = progress.step, value
-            improved = True
+        else:
+            improved |= note_record(best, progress, value)
     return improved
+
+
+def note_record(best: BestConfig, progress: Progress, value: float) -> bool:
+    """Returns whether `value` is a new best, and then notes it as that of the present step."""
+    sign = 1 if best.mode == "max" else -1
+    record = progress.best.get(best.key, (0, -sign * math.inf))[1]
+    if is_better := math.isfinite(value) and sign * value > sign * record:
+        progress.best[best.key] = progress.step, value
+    return is_better

@@ -5,10 +5,12 @@ import traceback
 
 import torch.distributed as dist
 
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
+from traind.core.config.schema import Settings
 from traind.core.errors import DamageError, DeviceError, StoreError, TraindError, UsageError
 from traind.core.messages import Failed
 from traind.worker.tracebacks import summary, user_traceback
+from traind.worker.whereabouts import RankLeftError
 
 _NOT_DETERMINISTIC = re.compile(r"(.+) does not have a deterministic implementation")
 _GPU_IN_A_WORKER = re.compile(
@@ -16,7 +18,7 @@ _GPU_IN_A_WORKER = re.compile(
 )
 
 
-def describe_failure(error: BaseException, config: Config) -> Failed:
+def describe_failure(error: BaseException, config: AnyConfig) -> Failed:
     if isinstance(error, UsageError):
         return Failed("usage", str(error))
     if isinstance(error, DamageError):
@@ -25,6 +27,8 @@ def describe_failure(error: BaseException, config: Config) -> Failed:
         return Failed("storage", str(error))
     if isinstance(error, DeviceError):
         return Failed("device", str(error))
+    if isinstance(error, RankLeftError):
+        return Failed("peer", str(error))
     if isinstance(error, TraindError):
         return Failed("crash", str(error))
     if mistake := _mistake_behind(str(error), config):
@@ -34,8 +38,10 @@ def describe_failure(error: BaseException, config: Config) -> Failed:
     return Failed("peer" if lost_peer else "crash", summary(error), trace)
 
 
-def _mistake_behind(message: str, config: Config) -> str | None:
+def _mistake_behind(message: str, config: AnyConfig) -> str | None:
     """Some of torch's errors come from the config, and would come again after every restart."""
+    if not isinstance(config.settings, Settings):
+        return None
     if (found := _NOT_DETERMINISTIC.search(message)) and config.settings.train.deterministic:
         cause = (
             f"torch has no deterministic kernel for {found[1]}. Do without that operation, or set "

@@ -20,6 +20,10 @@ class Fetch:
             self._arrival = torch.cuda.Event()
             self._arrival.record()
 
+    @property
+    def has_arrived(self) -> bool:
+        return self._arrival is None or self._arrival.query()
+
     def result(self) -> list[float]:
         """It waits for the transfer, and not for what the GPU has been given since."""
         if self._arrival is not None:

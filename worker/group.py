@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.core.messages import Launch
 
 T = TypeVar("T")
@@ -41,18 +41,27 @@ class Group:
         """
         if self.size == 1:
             return [value]
-        body = pickle.dumps(value)
-        data = np.frombuffer(len(body).to_bytes(_SIZE_BYTES) + body, dtype=np.uint8)
         while True:
-            own = np.zeros(self._capacity, dtype=np.uint8)
-            own[: len(data)] = data[: self._capacity]
-            gathered = torch.empty(self.size, self._capacity, dtype=torch.uint8, device="cpu")
-            self._backend.allgather([list(gathered)], [torch.from_numpy(own)]).wait()
+            work, gathered = self._start_exchange(value)
+            work.wait()
             rows = [row.tobytes() for row in gathered.numpy()]
             needed = _SIZE_BYTES + max(int.from_bytes(row[:_SIZE_BYTES]) for row in rows)
             if needed <= self._capacity:
                 return [pickle.loads(row[_SIZE_BYTES:]) for row in rows]
             self._capacity = needed + min(needed, _MOST_SPARE_BYTES)
+
+    def post(self, value: object) -> None:
+        """Take part in an `exchange` with a small value, and neither wait nor hear the others."""
+        if self.size > 1:
+            self._start_exchange(value)
+
+    def _start_exchange(self, value: object) -> tuple[dist.Work, torch.Tensor]:
+        body = pickle.dumps(value)
+        data = np.frombuffer(len(body).to_bytes(_SIZE_BYTES) + body, dtype=np.uint8)
+        own = np.zeros(self._capacity, dtype=np.uint8)
+        own[: len(data)] = data[: self._capacity]
+        gathered = torch.empty(self.size, self._capacity, dtype=torch.uint8, device="cpu")
+        return self._backend.allgather([list(gathered)], [torch.from_numpy(own)]), gathered
 
     def gather(self, value: T) -> list[T]:
         """Like `exchange`, for values that are large and rare: later exchanges stay small."""
@@ -75,13 +84,13 @@ def meet(launch: Launch, port: int, listener: int | None) -> dist.Store:
     )
 
 
-def patience(config: Config) -> timedelta:
+def patience(config: AnyConfig) -> timedelta:
     """For a collective. The daemon has to notice a hang first, since it can collect the stacks."""
     deadline = max(config.settings.recovery.deadlines.values())
     return timedelta(seconds=deadline + min(30, 2 * deadline))
 
 
-def join_group(store: dist.Store, config: Config) -> Group:
+def join_group(store: dist.Store, config: AnyConfig) -> Group:
     """The launcher has set this rank's number and the number of ranks."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     own_keys = dist.PrefixStore("traind", store)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from traind.core.config.changes import fact_changes
 from traind.core.config.loading import Config
 from traind.core.config.schema import Settings
 from traind.core.errors import DeviceError
-from traind.core.manifest import DeviceKind
+from traind.core.manifest import DeviceKind, Origin
 
 INSIST_ON_THE_CPU = "Try another node, or set train.device=cpu to train on the CPU"
 
@@ -73,7 +74,14 @@ def stop_cudnn_benchmarks() -> None:
         print("warning: your code set cudnn.benchmark, and train.deterministic turns it off")
 
 
-def describe_platform(device: torch.device, ranks: int, settings: Settings) -> dict[str, Any]:
+def rounding_notes(before: Origin, now: Origin) -> list[str]:
+    return [
+        f"{change}, so this run may differ in rounding from one that was never interrupted"
+        for change in fact_changes(before.platform, now.platform)
+    ]
+
+
+def describe_platform(device: torch.device, ranks: int) -> dict[str, Any]:
     """What has to stay the same for a resume to be exact."""
     on_gpu = device.type == "cuda"
     return {
@@ -84,7 +92,5 @@ def describe_platform(device: torch.device, ranks: int, settings: Settings) -> d
             else f"CPU with {torch.backends.cpu.get_cpu_capability()}"
         ),
         "threads": torch.get_num_threads(),
-        "train.compile": settings.train.compile,
-        "cluster.strategy": settings.cluster.strategy if ranks > 1 else None,
         "torch": str(torch.__version__),
     }

@@ -20,7 +20,7 @@ from traind.core import process
 from traind.core.buckets.process import open_store_apart
 from traind.core.catalog import read_manifest
 from traind.core.channel import Channel
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.core.manifest import DeviceKind, Origin
 from traind.core.messages import (
     Compiling,
@@ -45,7 +45,8 @@ from traind.worker.session import Leave, Session
 class Start:
     """What a rank hands to its training loop."""
 
-    config: Config
+    config: AnyConfig
+    run_id: str
     session: Session
     store: dist.Store
     """Where the ranks have met. torch's default group can be set up through it too."""
@@ -89,7 +90,14 @@ def run_rank(
         with contextlib.closing(session), contextlib.suppress(Leave):
             loop(
                 Start(
-                    config, session, store, saved, plan.device, plan.accept_changes, plan.accepted
+                    config,
+                    plan.run_id,
+                    session,
+                    store,
+                    saved,
+                    plan.device,
+                    plan.accept_changes,
+                    plan.accepted,
                 )
             )
         group.exchange(None)  # once one rank is done, the others have only moments left

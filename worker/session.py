@@ -12,15 +12,18 @@ import torch
 from traind.core import messages as m
 from traind.core import retention
 from traind.core.channel import Channel
-from traind.core.config.schema import Settings
+from traind.core.config.script import AnySettings
 from traind.core.manifest import Origin, Reason
 from traind.core.probes import ProbeSet
 from traind.core.progress import Progress
 from traind.core.steering import place_of
 from traind.state.registry import Registry
 from traind.state.staging import Stager
+from traind.worker.fetch import Number
 from traind.worker.group import Group
 from traind.worker.metric_names import MetricNames
+from traind.worker.reports import Reports
+from traind.worker.whereabouts import Whereabouts, refuse_differences
 
 Phase = Literal["step", "evaluation"]
 
@@ -50,7 +53,14 @@ class _OutOfPatience:
     """One rank's clock says that the wait for a buffer is over, and so it is for all."""
 
 
-_News = m.ToRanks | m.Signalled | _OutOfPatience
+@dataclass(frozen=True)
+class _Wish:
+    """One rank's loop wants a snapshot."""
+
+    reason: Reason | None
+
+
+_News = m.ToRanks | m.Signalled | _OutOfPatience | _Wish
 
 
 class Session:
@@ -67,7 +77,7 @@ class Session:
         channel: Channel[m.RankMessage, m.ToRanks],
         group: Group,
         plan: m.Plan,
-        settings: Settings,
+        settings: AnySettings,
         buffers: Sequence[int],
         signals: list[signal.Signals],
     ) -> None:
@@ -80,6 +90,7 @@ class Session:
         self._slot: int | None = None
         self._wanted: _Wanted | None = None
         self._evaluation_orders: list[m.Order] = []
+        self._wishes: list[_News] = []
         self._blocked = 0.0
         self._has_stepped = False
 
@@ -97,18 +108,20 @@ class Session:
         self._progress, self._origin = progress, origin
         self._reported = progress.step, progress.epoch
         self._stager = Stager(registry, self._buffers, device, self.group.rank, self.group.size)
-        self._names = MetricNames(progress.metrics, self.warn, self._settings.needed_metrics)
+        names = MetricNames(progress.metrics, self.warn, self._settings.needed_metrics)
+        self._reports = Reports(progress, names, self._send)
         self._send(m.Ready(progress, tuple(notes), origin))
 
-    def boundary(self, phase: Phase = "step") -> None:
+    def boundary(self, phase: Phase = "step", where: Whereabouts | None = None) -> None:
         """Act on all wishes: take a snapshot, sit out a pause, or raise `Leave`.
 
         The state must be one that a resume can go on from. Before a step, some of a snapshot is
-        still being copied on return: see `before_update`.
+        still being copied on return: see `before_update`. A loop whose ranks might part ways says
+        `where` it is, and gets an error if they have.
         """
         waited = False
         while True:
-            self._agree()
+            self._agree(where)
             # One that was scheduled for this step waits for the step's evaluation, and has it too.
             if self._wanted and phase != "step" and self._can_wait(self._wanted):
                 break
@@ -131,7 +144,7 @@ class Session:
         if self._stager:
             self._stager.copier.wait()
 
-    def report(self, metrics: Mapping[str, float], samples: int = 0) -> None:
+    def report(self, metrics: Mapping[str, Number], samples: int = 0) -> None:
         """Tell of a step, a skipped batch, an evaluation or an epoch. Rank 0's metrics count.
 
         A checkpoint that the new counts make due is taken at the next boundary between steps.
@@ -141,10 +154,8 @@ class Session:
         if reason := retention.checkpoint_due(progress, *self._reported, policy):
             self.schedule_checkpoint(reason)
         self._reported = progress.step, progress.epoch
-        admitted = self._names.admit(metrics)
-        progress.metrics.update(admitted)
         blocked, self._blocked = self._blocked + stager.copier.take_waited(), 0.0
-        self._send(m.Advanced(progress, admitted, samples, blocked))
+        self._reports.add(metrics, samples, blocked)
         if samples and not self._has_stepped:  # only now has the optimizer its state
             self._has_stepped = True
             stager.rehearse()
@@ -190,6 +201,20 @@ class Session:
         self.close()
         raise Leave
 
+    # For a loop that is not traind's, in which each rank may do things of its own
+
+    def wish(self, reason: Reason | None) -> None:
+        """Any one rank may ask for a snapshot at the next boundary. With a reason it is stored."""
+        self._wishes.append(_Wish(reason))
+
+    def compare(self, where: Whereabouts) -> None:
+        """Between boundaries: raise unless all ranks are at this same place."""
+        self._exchange(where, [])
+
+    def announce(self, where: Whereabouts) -> None:
+        """Like `compare`, but it neither waits nor raises. A rank that is elsewhere will."""
+        self.group.post((where, []))
+
     # For a loop that evaluates, records probes, and checks its gradients
 
     @property
@@ -233,9 +258,14 @@ class Session:
         if self.group.rank == 0:
             self._channel.send(message)
 
-    def _agree(self) -> None:
+    def _exchange(self, where: Whereabouts | None, news: list[_News]) -> list[_News]:
+        heard = self.group.exchange((where, news))
+        refuse_differences([theirs for theirs, _ in heard])
+        return [item for _, items in heard for item in items]
+
+    def _agree(self, where: Whereabouts | None) -> None:
         """Each rank tells the others what it has heard, so that all hear the same."""
-        news: list[_News] = []
+        news, self._wishes = self._wishes, []
         while self._channel.poll():
             news.append(self._channel.receive())
         while self._signals:
@@ -243,9 +273,8 @@ class Session:
         wait_until = self._wanted and self._wanted.wait_until
         if wait_until and self._slot is None and time.monotonic() >= wait_until:
             news.append(_OutOfPatience())
-        for items in self.group.exchange(news):
-            for item in items:
-                self._hear(item)
+        for item in self._exchange(where, news):
+            self._hear(item)
 
     def _hear(self, item: _News) -> None:
         assert self._stager is not None
@@ -265,6 +294,8 @@ class Session:
                 self._paused |= action == "pause"
                 self._leaving |= action == "exit"
                 self._want(reason).orders.append(id)
+            case _Wish(reason):
+                self.schedule_checkpoint(reason) if reason else self._want(None)
             case m.Signalled():
                 if not self._leaving:
                     self._want("preempt")
@@ -298,6 +329,7 @@ class Session:
 
     def _take_snapshot(self, wanted: _Wanted, slot: int) -> None:
         assert self._stager is not None
+        self._reports.send_all()
         progress, started = self._progress, time.monotonic()
         self._wanted = self._slot = None
         self._send(m.Staging(slot))

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
-_OURS = [str(Path(__file__).parents[1] / name) for name in ("state", "worker", "trainer")]
+_OURS = [
+    str(Path(__file__).parents[1] / name) for name in ("state", "worker", "trainer", "integrations")
+]
 _LIBRARIES = (*_OURS, str(Path(torch.__file__).parent), "<frozen ")
 _IMPORTLIB = str(Path(sysconfig.get_path("stdlib"), "importlib"))
 

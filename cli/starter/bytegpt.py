@@ -51,7 +51,7 @@ class ByteGPT(nn.Module):
 
 
 def step(model: ByteGPT, batch: Tensor) -> dict[str, Tensor]:
-    """traind calls this for training and for validation, and logs all that it returns."""
+    """For training and for validation. With run.yaml, traind logs all that it returns."""
     logits, targets = model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
     return {
         "loss": functional.cross_entropy(logits, targets),
@@ -81,7 +81,7 @@ class Text(Dataset[Tensor]):
 
     def __getitem__(self, index: int) -> Tensor:
         starts = len(self.data) - self.window + 1
-        # traind seeds the global generators, so a resumed run draws the same windows.
+        # traind takes care of the global generators, so a resumed run draws the same windows.
         start = int(torch.randint(starts, ())) if self.is_random else index * starts // self.samples
         return self.data[start : start + self.window].long()
 

@@ -1,6 +1,7 @@
 """Which differences between a checkpoint's config and today's alter the training."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,9 @@ def config_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[
             flat["ema"] = {}
         if flat.get("train.deterministic") == "warn":  # it picks the same kernels
             flat["train.deterministic"] = True
+        if "args" in config:  # as one line, since a new word moves all that follow
+            flat = {key: leaf for key, leaf in flat.items() if not key.startswith("args.")}
+            flat["args"] = shlex.join(map(str, config["args"]))
         if "optimizers" in config:  # they take turns in this order
             flat["optimizers"] = list(config["optimizers"])
         return {key: leaf for key, leaf in flat.items() if not _is_under(key, FREE_KEYS)}

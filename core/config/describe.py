@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from traind.core.config.reader import KeyPath
 from traind.core.config.schema import Settings
+from traind.core.config.script import ScriptSettings
 from traind.core.config.values import Section
 
 _EXAMPLES: dict[KeyPath, str] = {
@@ -74,7 +75,9 @@ def template() -> str:
 
 def json_schema() -> dict[str, Any]:
     """For editors. Any value may also be a `${...}` reference."""
-    schema = Settings.model_json_schema()
+    schema, own = Settings.model_json_schema(), ScriptSettings.model_json_schema()["properties"]
+    schema["properties"] |= {name: own[name] for name in ("script", "args")}
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["script"]}]
     reference = {"type": "string", "pattern": r"\$\{.+\}"}
     for model in (schema, *schema["$defs"].values()):
         for name, member in model["properties"].items():

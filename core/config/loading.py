@@ -4,10 +4,11 @@ import os
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, cast
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
+from typing_extensions import TypeVar
 
 from traind.core.buckets.address import SCHEMES, is_url, parse_address
 from traind.core.config import references
@@ -21,9 +22,14 @@ from traind.core.config.reader import (
     read_text,
 )
 from traind.core.config.schema import Settings
+from traind.core.config.script import AnySettings, ScriptSettings, keys_without_effect
 from traind.core.errors import UsageError, suggestion
 
+S = TypeVar("S", bound=AnySettings, default=Settings, covariant=True)
+
+_ARGUMENTS_HINT = ". The script's own arguments go after --"
 _PATH_KEYS = (
+    ("script",),
     ("run_dir",),
     ("checkpoint", "store"),
     ("init_from", "path"),
@@ -70,8 +76,10 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Config:
-    settings: Settings
+class Config(Generic[S]):
+    """A validated config, with its paths resolved. A bare `Config` is one for traind's own loop."""
+
+    settings: S
     source: Source
     folder: Path
     run_dir: Path
@@ -80,6 +88,7 @@ class Config:
     """The values that have references, as they were written."""
     environment: Mapping[KeyPath, Mapping[str, Any]]
     """What the environment gave for each of those."""
+    script: Path | None = None
 
     def resolved(self, path: KeyPath, value: Any, run_values: Mapping[str, int]) -> Any:
         """`value`, which is the part of the settings at `path`, with the run's values filled in."""
@@ -105,6 +114,8 @@ class Config:
         )
         if init := recorded.get("init_from"):
             init["path"] = without_secret(init["path"])
+        if self.script:  # its folder may move
+            recorded["script"] = self.script.name
         return recorded
 
     def keys_that_use(self, run_value: str) -> list[KeyPath]:
@@ -113,12 +124,29 @@ class Config:
         ]
 
 
+AnyConfig = Config[AnySettings]
+
+
 def without_secret(url: str) -> str:
     """A signed URL has its secret in the query."""
     return url.partition("?")[0]
 
 
 def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
+    """For the commands that build the model, which only a config can tell them how to do."""
+    config = load_any_config(file, overrides)
+    if config.script:
+        raise UsageError(
+            f"{file}: this command needs a config with `model` and `data`. A script builds its "
+            "model itself, so traind can only run it"
+        )
+    return cast(Config, config)
+
+
+def _read_tree(file: Path) -> tuple[dict[Any, Any], Mapping[KeyPath, int], Container[str | int]]:
+    """The keys, their lines, and those that hold anchors. A script stands for `script: FILE`."""
+    if file.suffix == ".py":
+        return {"script": file.name}, {}, ()
     document = read_file(file)
     if not isinstance(document.value, dict):
         found = "it is empty" if document.value is None else "it is not a mapping of keys to values"
@@ -128,7 +156,27 @@ def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
         for key, value in document.value.items()
         if not (key in document.with_anchors and str(key).startswith(_ANCHOR_HOLDERS))
     }
-    source = Source(file, document.lines, [_override(tree, text, file) for text in overrides])
+    return tree, document.lines, document.with_anchors
+
+
+def split_arguments(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those before the first `--`, and the rest, which starts with it."""
+    cut = [*words, "--"].index("--")
+    return list(words[:cut]), list(words[cut:])
+
+
+def load_any_config(file: Path, overrides: Sequence[str] = ()) -> AnyConfig:
+    """`file` is YAML or a script. For a script, what follows `--` in `overrides` is its `args`."""
+    tree, lines, with_anchors = _read_tree(file)
+    overrides, arguments = split_arguments(overrides)
+    if "script" not in tree:
+        overrides, arguments = overrides + arguments[1:], []
+    source = Source(file, lines, [_override(tree, text, file) for text in overrides])
+    if "script" in tree and (idle := keys_without_effect(tree)):
+        causes = (source.describe(key, f"not for a script: {why}") for key, why in idle.items())
+        raise UsageError("\n".join(causes))
+    if arguments:
+        tree.pop("args", None)
 
     templates = {
         key: leaf for key, leaf in references.leaves(tree) if isinstance(leaf, str) and "${" in leaf
@@ -141,11 +189,12 @@ def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
         ),
     )
     tree = references.map_leaves(tree, lambda key, leaf: _as_meant(key, leaf, source))
+    tree |= {"args": arguments[1:]} if arguments else {}  # as typed: `${` means nothing in them
+    kind: type[AnySettings] = ScriptSettings if "script" in tree else Settings
     try:
-        settings = Settings.model_validate(tree)
+        settings = kind.model_validate(tree)
     except ValidationError as error:
-        causes = _explain(error.errors(), source, templates, document.with_anchors)
-        raise UsageError(causes) from None
+        raise UsageError(_explain(error.errors(), source, templates, with_anchors)) from None
 
     folder = file.absolute().parent
 
@@ -157,13 +206,17 @@ def load_config(file: Path, overrides: Sequence[str] = ()) -> Config:
     if store is not None:
         key = ("checkpoint", "store")
         store = _object_url(store, key, source) if is_url(store) else str(locate(key, store))
-    weights = settings.init_from.path if settings.init_from else ""
+    script, weights = None, ""
+    if isinstance(settings, Settings):
+        weights = settings.init_from.path if settings.init_from else ""
+    elif not (script := locate(("script",), settings.script)).is_file():
+        raise source.error(("script",), f"there is no file {script}")
     if is_url(weights) and weights.partition("://")[0] in SCHEMES:
         _object_url(weights, ("init_from", "path"), source)
     run_dir = (
         locate(("run_dir",), settings.run_dir) if settings.run_dir else folder / "runs" / file.stem
     )
-    return Config(settings, source, folder, run_dir, store, templates, environment)
+    return Config(settings, source, folder, run_dir, store, templates, environment, script)
 
 
 def _object_url(url: str, key: KeyPath, source: Source) -> str:
@@ -192,7 +245,12 @@ def _override(tree: dict[Any, Any], text: str, file: Path) -> KeyPath:
     """Apply one `a.b=value`, and return the key that it set."""
     name, equals, value = text.partition("=")
     if not equals or not all(name.split(".")):
-        raise UsageError(f"'{text}' is not an override; write key=value, as in optimizer.lr=1e-3")
+        example = (
+            f"checkpoint.every_steps=100{_ARGUMENTS_HINT}"
+            if "script" in tree
+            else "optimizer.lr=1e-3"
+        )
+        raise UsageError(f"'{text}' is not an override; write key=value, as in {example}")
     path: KeyPath = ()
     node: Any = tree
     parts = name.split(".")
@@ -248,7 +306,7 @@ def _explain(
                 line = source.lines.get(path, 1)
                 return f"{source.file}:{line}: {NO_BREAK_SPACE}"
             case "extra_forbidden" | "invalid_key":
-                cause = "unknown key" + _nearest_key(path)
+                cause = "unknown key" + _nearest_key(path, source.file.suffix == ".py")
                 if len(path) == 1 and path[0] in with_anchors:
                     cause += f" (if it only holds anchors, name it x-{path[0]})"
             case "missing":
@@ -267,8 +325,10 @@ def _explain(
     return "\n".join(lines)
 
 
-def _nearest_key(path: KeyPath) -> str:
+def _nearest_key(path: KeyPath, is_script: bool) -> str:
     word, here = str(path[-1]), section_at(path[:-1])
+    if is_script and len(path) == 1:
+        return suggestion(word, ScriptSettings.model_fields) or _ARGUMENTS_HINT
     if word in ("lr", "learning_rate") and len(path) <= 2:
         return "; did you mean 'optimizer.lr'?"
     for prefix, section in sections().items():

@@ -25,6 +25,8 @@ _TICK_SECONDS = 0.1
 _LONGEST_TICK_SECONDS = 1.0
 _ECHO_SECONDS = 1.0
 _CLEAN_UP_SECONDS = 5.0
+_SCRIPT_DRAIN_SECONDS = 10.0
+_LONG_SILENCE_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Attempt:
         self._divergence: m.Diverged | None = None
         self._done: set[int] = set()
         self._told_to_exit = False
+        self._tell_of_silence_at = _LONG_SILENCE_SECONDS
 
     async def run(self) -> Ending:
         run, leader = self._run, self._leader
@@ -108,6 +111,13 @@ class Attempt:
             self._end(Left())
         elif run.roster.lost:
             self._end(Broke("crash", "a node was lost"))
+        elif run.config.script and waited > (grace / 2 if grace else _SCRIPT_DRAIN_SECONDS):
+            # It may be in a long validation, which is no fault.
+            if grace or not self._staged or watchdog.is_hung(preempted=True):
+                log.info(
+                    "the script has not come to its next step, so its newest snapshot is saved"
+                )
+                self._end(Left())
         elif grace is not None and waited > grace / 2:
             self._end(Broke("hang", "the ranks did not stop within half of recovery.grace_seconds"))
         elif watchdog.is_hung(preempted=notice is not None and grace is None):
@@ -116,6 +126,13 @@ class Attempt:
             )
             stacks = "\n\n".join(map(str, await ask_all(self._nodes, CollectStacks())))
             self._end(Broke("hang", cause, traceback=stacks))
+        elif run.config.script and watchdog.silence > self._tell_of_silence_at:
+            self._tell_of_silence_at *= 2
+            log.warning(
+                "the script has reported nothing for %.0f s. If that means a hang, set "
+                "recovery.hang_seconds to have it restarted",
+                watchdog.silence,
+            )
         elif leaving:
             if not self._told_to_exit:
                 self._told_to_exit = True

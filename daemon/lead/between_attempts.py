@@ -118,7 +118,7 @@ class BetweenAttempts:
         if len(roster.members) < roster.fewest:
             text = f"waiting for nodes: {len(roster.members)} of {roster.fewest} are here"
         elif ranks and sum(member.ranks for member in roster.members) < ranks:
-            text = f"waiting for nodes: the stream's position is that of {ranks} ranks"
+            text = f"waiting for nodes: the position in the data is that of {ranks} ranks"
         if text and text != self._said:
             log.info(
                 "%s. They find each other through %s", text, self._run.records.store.location()

@@ -191,7 +191,8 @@ class Checkpointer:
         """Those that stay, once checkpoints of these states have been committed too."""
         checkpoints, settings = self._records.catalog.checkpoints, self._run.config.settings
         progress = [*(checkpoint.progress for checkpoint in checkpoints), *coming]
-        kept = retention.kept(progress, settings.checkpoint, rollback_reach(settings.recovery))
+        reach = None if self._run.config.script else rollback_reach(settings.recovery)
+        kept = retention.kept(progress, settings.checkpoint, reach)
         held = self._held(progress[-1].step if progress else 0)
         return [each for index, each in enumerate(checkpoints) if index in kept or each.id in held]
 

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
+from traind.core.config.script import ScriptSettings
 from traind.core.errors import BusyError, ConflictError, TraindError
 from traind.core.journal import Command, CommandEnded, CommandKind, Pause, Resume, now
 from traind.daemon.lead.orders import EVALUATION_NEEDS_THE_DEVICE, Answer, Orders
@@ -84,7 +85,12 @@ class Commands:
 
     def evaluate(self) -> Command:
         self._refuse_if_ending("evaluate")
-        if self._run.config.settings.data.val is None:
+        settings = self._run.config.settings
+        if isinstance(settings, ScriptSettings):
+            raise ConflictError(
+                "cannot evaluate: a script validates in code that traind cannot call"
+            )
+        if settings.data.val is None:
             raise ConflictError("cannot evaluate: the config has no data.val")
         if self._run.wishes.is_released:
             raise ConflictError(EVALUATION_NEEDS_THE_DEVICE)

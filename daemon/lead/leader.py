@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from traind.core.errors import TraindError
 from traind.core.journal import Evaluate, FencedError, Rescale
-from traind.core.manifest import STREAM_READERS, Reason
+from traind.core.manifest import Reason
 from traind.core.messages import (
     STAGING_ACTIONS,
     Copied,
@@ -58,9 +58,9 @@ class Leader:
 
     @property
     def needed_ranks(self) -> int | None:
-        """A stream's position is that of each rank, so such a run keeps its number of ranks."""
+        """In a stream or a script each rank has its own position, so the run keeps their number."""
         roster, saved = self._run.roster, self.slots.newest or self._run.records.catalog.newest
-        ranks: int | None = saved.origin.facts.get(STREAM_READERS, [None])[0] if saved else None
+        ranks = saved.origin.fixed_ranks if saved else None
         if ranks is None or self._run.accept_changes:
             return None
         # If the config rules that number out, the ranks refuse the change and say so.

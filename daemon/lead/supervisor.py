@@ -6,6 +6,7 @@ import logging
 import time
 
 from traind.core.config.changes import config_changes, refusal
+from traind.core.config.script import ScriptSettings
 from traind.core.errors import (
     EXIT_FAILED,
     EXIT_OK,
@@ -75,11 +76,9 @@ class Supervisor:
         run, error = self._run, None
         try:
             if await self._is_finished_already():
-                log.info(
-                    "the run finished at step %d. Raise train.epochs or train.max_steps to go on, "
-                    "or %s",
-                    *(run.training.progress.step, START_ANEW),
-                )
+                step, how = run.training.progress.step, "Raise train.epochs or train.max_steps"
+                how = "Lengthen its loop and add --accept-changes" if run.config.script else how
+                log.info("the run finished at step %d. %s to go on, or %s", step, how, START_ANEW)
                 with contextlib.suppress(OSError):  # `export` finds the store by it
                     self._records.link_directory()
                 return "finished", EXIT_OK
@@ -210,13 +209,18 @@ class Supervisor:
         if (newest := catalog.newest) is None:
             self._refuse_to_start_over()
         progress = newest.progress if newest else Progress()
-        is_at_end = progress.has_reached(run.config.settings.train)
+        settings, config = run.config.settings, run.config.recorded()
+        if isinstance(settings, ScriptSettings):  # only its code knows whether there is more to do
+            is_same = newest and not config_changes(newest.origin.config, config)
+            is_at_end = bool(is_same and not run.accept_changes)
+        else:
+            is_at_end = progress.has_reached(settings.train)
         done = bool(newest and is_at_end and progress.finished and await is_intact(run, newest))
         if catalog.newest is not newest:  # it was damaged
             return await self._is_finished_already()
         if (last := catalog.last_origin) is None:
             return False
-        config, file = run.config.recorded(), run.config.source.file
+        file = run.config.source.file
         changes = config_changes((newest.origin if newest else last).config, config)
         if idle := [each for each in changes if done or (is_at_end and each.is_under(*_UPDATES))]:
             raise refusal(file, progress.step, idle, is_finished=True)

@@ -19,7 +19,8 @@ _ServerLink = ReplyLink[ToForkServer, FromForkServer]
 
 
 class Forker:
-    def __init__(self) -> None:
+    def __init__(self, runs_script: bool = False) -> None:
+        self._loop = "traind.integrations.script" if runs_script else "traind.trainer.main"
         self._server: subprocess.Popen[bytes] | None = None
         self._link: _ServerLink | None = None
         self._scratch: str | None = None
@@ -82,7 +83,7 @@ class Forker:
         self._bury()
         link = _ServerLink("the fork server")
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
-        arguments = [str(link.child_descriptor), str(os.getpid()), "traind.trainer.main"]
+        arguments = [str(link.child_descriptor), str(os.getpid()), self._loop]
         with process.preemption_blocked():
             self._server = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "traind.worker.forkserver", *arguments],

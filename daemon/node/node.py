@@ -18,7 +18,7 @@ from traind.daemon.node.requests import CollectStacks, EndRanks, NodeAnswer, Nod
 class Node:
     def __init__(self, config: Config, identity: NodeIdentity, store: str) -> None:
         self.config, self.identity, self._store = config, identity, store
-        self.forker = Forker()
+        self.forker = Forker(runs_script=config.script is not None)
         self.on_message = Callback[[int, FromNode]]()
         """Hears the ranks. The leader's hears those of the other nodes too."""
         self._buffers = create_buffers(config.settings.cluster.ranks_per_node)

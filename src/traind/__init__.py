@@ -1,23 +1,26 @@
 """traind: a training daemon whose runs resume bit for bit.
 
-The public surface is the command line, the config file, the REST API, `traind.Client`,
-`traind.TraindError`, `traind.probes` and `traind.schedulers`. All other modules are private.
+The public surface is the command line, the config file, the REST API, `traind.attach` and its
+`traind.Run`, `traind.Client`, `traind.TraindError`, `traind.probes` and `traind.schedulers`. All
+other modules are private.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Client", "TraindError", "__version__"]
+__all__ = ["Client", "Run", "TraindError", "__version__", "attach"]
 
 if TYPE_CHECKING:
     from traind.api.client import Client
     from traind.core.errors import TraindError
+    from traind.integrations.run import Run, attach
 else:
 
     def __getattr__(name: str) -> object:
         """On first use, since every process of a run imports this package."""
         homes = {"Client": "traind.api.client", "TraindError": "traind.core.errors"}
+        homes |= dict.fromkeys(("attach", "Run"), "traind.integrations.run")
         if name in ("probes", "schedulers"):
             return importlib.import_module(f"traind.{name}")
         if name not in homes:

@@ -22,7 +22,7 @@ from traind.trainer.build.pretrained.init import Init
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.job import Job
 from traind.worker.group import Group
-from traind.worker.platform import unused_gpu_notes
+from traind.worker.platform import rounding_notes, unused_gpu_notes
 from traind.worker.tracebacks import is_device_fault
 
 _BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
@@ -100,10 +100,7 @@ def _resume(
     if changes or progress.finished:
         progress.floor_step = progress.step
     progress.finished = False
-    notes += [
-        f"{change}, so this run may differ in rounding from one that was never interrupted"
-        for change in fact_changes(saved.origin.platform, job.origin.platform)
-    ]
+    notes += rounding_notes(saved.origin, job.origin)
     notes += correction_notes(job, saved.origin)
     return job
 

@@ -1,0 +1,45 @@
+"""Looks at the script's frames, for what it has no way to tell traind."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+_OURS = str(Path(__file__).parent)
+
+
+def user_frame() -> FrameType:
+    """The innermost one that is not traind's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame
+
+
+def is_called_by_traind() -> bool:
+    """Of the function that calls this."""
+    return sys._getframe(2).f_code.co_filename.startswith(_OURS)
+
+
+def is_generator_frame(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def count_in_generator(frame: FrameType, what: str) -> int:
+    """How often this was called for that frame before. The count is kept among its variables,
+    since a frame takes no weak reference."""
+    count: int = frame.f_locals.get(name := f".{what}", 0)
+    frame.f_locals[name] = count + 1
+    return count
+
+
+def variables() -> Iterator[tuple[str, object]]:
+    """Those of the functions that are under way in the script, and of their modules."""
+    frame: FrameType | None = user_frame()
+    while frame and not frame.f_code.co_filename.startswith(_OURS):
+        yield from list(frame.f_globals.items())
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            where = frame.f_code.co_qualname
+            yield from ((f"{where}.{name}", value) for name, value in frame.f_locals.items())
+        frame = frame.f_back

@@ -1,0 +1,144 @@
+"""The iterators that a script holds, each of which can be put back where it was."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from traind.integrations.data.loaders import Loader
+from traind.integrations.data.tape import Tape
+from traind.integrations.generators import undrawn
+
+if TYPE_CHECKING:
+    from traind.integrations.data.tracker import Tracker
+
+
+@dataclass
+class Identity:
+    """What a resume recognises an iterator by."""
+
+    source: str
+    """What it goes through."""
+    birth: str
+    """Where in the loops it was made."""
+    maker: str
+    """The name of the function that made it."""
+    lap: int | None
+    """If that is a generator: how many it had made before, as one that cycles a loader does."""
+
+
+class Cursor(ABC):
+    """An iterator whose place is saved. The tracker makes it, and calls `begin` or `restore`."""
+
+    def __init__(self, tracker: "Tracker", identity: Identity) -> None:
+        self._tracker, self.identity = tracker, identity
+        self.count = 0
+        """The items that it has given."""
+        self.last_tick: int | None = None
+        self.is_spent = False
+        self.is_inner = False
+        """Whether a replay of another cursor moves this one along."""
+
+    def __iter__(self) -> "Cursor":
+        return self
+
+    def __next__(self) -> Any:
+        if self.is_spent:
+            raise StopIteration
+        self._tracker.note_fetch(self)
+        item = self._fetch()
+        self.count += 1
+        return item
+
+    @abstractmethod
+    def _fetch(self) -> Any: ...
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def state(self) -> Any: ...
+
+    @abstractmethod
+    def restore(self, state: Any) -> None:
+        """In place of `begin`, or after it. It leaves every generator as it is."""
+
+
+class LoaderCursor(Cursor):
+    """What `iter(loader)` gives under traind."""
+
+    def __init__(self, tracker: "Tracker", identity: Identity, loader: Loader) -> None:
+        super().__init__(tracker, identity)
+        self.loader = loader
+
+    def __len__(self) -> int:
+        return len(self.loader.settings._index_sampler)
+
+    def _fetch(self) -> Any:
+        return next(self._pass)
+
+    def begin(self) -> None:
+        self._pass = self.loader.begin_pass(self, self._tracker.is_catching_up)
+
+    def state(self) -> Any:
+        return self._pass.state()
+
+    def restore(self, state: Any) -> None:
+        self._pass = self.loader.restore_pass(self, state)
+
+
+class CountingCursor(Cursor):
+    """Goes through a loader, or a `zip` of them, whose own cursors keep their places."""
+
+    def __init__(self, tracker: "Tracker", identity: Identity, iterable: Iterable[Any]) -> None:
+        super().__init__(tracker, identity)
+        self._iterable = iterable
+        self._items: Iterator[Any] | None = None
+
+    def _fetch(self) -> Any:
+        assert self._items is not None
+        return next(self._items)
+
+    def begin(self) -> None:
+        self._items = iter(self._iterable)
+
+    def state(self) -> Any:
+        return None
+
+    def restore(self, state: Any) -> None:
+        if self._items is None:
+            self.begin()
+
+
+class ReplayingCursor(CountingCursor):
+    """Goes through any other iterable. A restore reads that again, up to the same item."""
+
+    def __init__(self, tracker: "Tracker", identity: Identity, iterable: Iterable[Any]) -> None:
+        super().__init__(tracker, identity, iterable)
+        self._tape = Tape(tracker.generators(), tracker.warn)
+        self._began: Mapping[str, Any] | None = None
+        """The loaders before the first item, since the iterable may wrap some."""
+
+    def _fetch(self) -> Any:
+        self._began = self._began or self._tracker.passes_state()
+        with self._tracker.replayable():
+            return self._tape.call(super()._fetch)
+
+    def begin(self) -> None:
+        with self._tracker.replayable():
+            self._tape.call(super().begin)
+
+    def state(self) -> Any:
+        return {"began": self._began, "tape": self._tape.state()}
+
+    def restore(self, state: Any) -> None:
+        with undrawn(self._tape.generators):
+            self._tape.cue(state["tape"])
+            super().restore(state)
+            if state["began"] and not self._began:
+                self._began = state["began"]
+                self._tracker.load_passes(state["began"])
+            while self._tape.calls < state["tape"]["calls"]:
+                with contextlib.suppress(StopIteration):
+                    self._fetch()

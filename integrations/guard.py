@@ -1,0 +1,30 @@
+"""Keeps a script that is catching up from overwriting its own files with untrained weights."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from traind.integrations.engine import Engine
+
+
+def guard_saves(engine: Engine) -> None:
+    """A line such as `torch.save(model, "phase1.pt")` between two loops is run again on a resume,
+    before any weight is loaded. The file from the first time is the right one."""
+    save = torch.save
+
+    @functools.wraps(save)
+    def guarded(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        if engine.is_catching_up and engine.progress.step and isinstance(f, str | os.PathLike):
+            if Path(f).exists():
+                print(f"traind: the resume has not loaded the weights yet, so {f} stays as it is")
+                return
+            print(
+                f"traind: {f} is missing, and is written before the resume has loaded the weights"
+            )
+        save(obj, f, *args, **kwargs)
+
+    if engine.is_catching_up:
+        torch.save = guarded

@@ -1,0 +1,357 @@
+"""Joins a script's loops and updates to the `Session`."""
+
+import math
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
+
+import xxhash
+from torch.optim import Optimizer
+
+from traind.core.errors import UsageError
+from traind.integrations.callers import user_frame
+from traind.integrations.engine import Engine, Items
+from traind.integrations.logbook import Logbook, count_samples
+from traind.integrations.loops import Kind, Loop
+from traind.integrations.mistakes import Strangers, refuse_counting_wrappers
+from traind.integrations.objects import named_parts
+from traind.integrations.state import ScriptState
+from traind.state.tensors import all_finite, local
+from traind.worker.best import note_record
+from traind.worker.fetch import Number
+from traind.worker.rank import Start
+from traind.worker.session import Leave
+from traind.worker.whereabouts import Whereabouts
+
+_LONG_GAP_SECONDS = 1.0
+
+
+class SavingEngine(Engine):
+    """The engine under `traind run`.
+
+    A boundary is the top of a loop that trains, once an update lies behind it. Until a resumed
+    script has come to the saved one, nothing is reported and nothing is saved.
+    """
+
+    def __init__(self, start: Start) -> None:
+        super().__init__()
+        self._session, self._settings = start.session, start.config.settings
+        self._warned: set[str] = set()
+        self.script_state = ScriptState(start, self.loops, self.progress, self.state, self.warn)
+        self._objects = self.script_state.objects
+        self._strangers = Strangers(self._objects.weights)
+        saved, chosen = self.script_state.saved, self._settings.seed
+        kept = saved.origin.seed if saved else None
+        drawn = xxhash.xxh32_intdigest(start.run_id.encode())
+        self.seed: int = next(seed for seed in (chosen, kept, drawn) if seed is not None)
+        self._logbook = Logbook()
+        self._candidates: dict[str, Number] = {}
+        """What was logged since the last boundary, of the metrics in `checkpoint.best`."""
+        self._rates: dict[str, list[Any]] = {}
+        """Those of this step's updates, before the scale."""
+        self._scale = 1.0
+        self._samples = self._iterations = 0
+        self._stride = 1
+        """The iterations that the last step took."""
+        self._gap, self._ended_at = math.inf, 0.0
+        """The seconds from a training loop's end to the top of the loop around it."""
+        self._unchecked = weakref.WeakKeyDictionary[Any, str]()
+        self._checked_lines: set[str] = set()
+        self._awaited_until: Loop | None = None
+        self._resumed_tick = self._reported_step = 0
+        self._before_first_step: dict[str, Number] = {}
+        self._has_begun = self._owes_boundary = self.has_left = False
+
+    # What the script calls
+
+    def attach(self, objects: Mapping[str, object]) -> None:
+        super().attach(objects)
+        self.script_state.attach(named_parts(objects))
+        if self.loops.nesting:
+            self.warn(
+                "traind.attach was called inside a loop, and a resume skips earlier iterations. So "
+                "make and attach such objects where they are missing (`if epoch >= 5 and ema is "
+                "None`), and not at one count (`if epoch == 5`)"
+            )
+
+    def log(self, metrics: Mapping[str, object]) -> None:
+        if self.is_catching_up:
+            return
+        self._logbook.add(metrics)
+        if self.loops.innermost.kind in ("script", "epochs"):
+            self._report()
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self.script_state.saved is not None
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._session.warn(text)
+
+    def finish(self) -> None:
+        """The script has returned. It raises `Leave` once the last snapshot is taken."""
+        if self.has_left:  # it has caught `Leave`
+            raise Leave
+        if not self._objects.things:
+            raise UsageError(
+                "the script has ended without calling traind.attach, so nothing was saved. Add "
+                "run = traind.attach(model=model, optimizer=optimizer), and wrap its loops"
+            )
+        if self.is_catching_up:
+            raise self.loops.lost()
+        if self.progress.step == 0:
+            raise UsageError("the script has ended, and no attached optimizer has taken a step")
+        self._refuse_awaited()
+        self._report()
+        self._note_records()
+        for best in self._settings.checkpoint.best:
+            if best.metric not in self.progress.metrics and best.key not in self.progress.best:
+                self.warn(f"checkpoint.best: the script has never logged {best.metric}")
+        self.progress.finished, self.progress.total_steps = True, self.progress.step
+        self._session.leave("final")
+
+    # Loops
+
+    def iterate(self, kind: Kind, iterable: Iterable[Any], first: int | None) -> Iterator[Any]:
+        iterator = super().iterate(kind, iterable, first)
+        frame = user_frame()
+        if (line := f"{frame.f_code.co_filename}:{frame.f_lineno}") not in self._checked_lines:
+            self._unchecked[iterator] = line
+        return iterator
+
+    def _open(self, iterable: Iterable[Any]) -> Items:
+        return cast(Items, self.script_state.tracker.open(iterable))
+
+    def _describe(self, iterable: Iterable[Any]) -> str:
+        return self.script_state.tracker.describe(iterable)
+
+    def _begin_loop(self, loop: Loop, items: Items) -> bool:
+        state, loops = self.script_state, self.loops
+        if len(loops.stack) == 2:
+            state.look_around()
+        if not state.saved:
+            return True
+        if end := loops.saved_end(loop):
+            state.load_moment(end)
+            loops.leave(loop, end)
+            return False
+        if not (place := loops.saved_place(loop)):
+            return True  # it did not train, so it is simply done again
+        loop.index = place["index"]
+        if len(loops.stack) < len(loops.goal):
+            items.count, loop.top = loop.index, place["top"]
+            state.load_moment(place["top"])
+            return True
+        was_finished, origin = state.saved.progress.finished, state.origin(self.seed)
+        keeps_data, notes = state.restore(loop, origin)
+        if loop.kind != "batches":
+            items.count = loop.index
+        elif not keeps_data:
+            loop.index = 0
+        loops.note_update()
+        self._awaited_until = loops.stack[1]
+        self._resumed_tick, self._reported_step = loops.ticks, self.progress.step
+        self._samples = self._iterations = 0
+        self._session.begin(
+            self._objects.registry, self.progress, origin, self._objects.device, notes
+        )
+        self._has_begun = self._owes_boundary = True
+        return not (was_finished and loop.kind == "batches")
+
+    def _begin_iteration(self, loop: Loop) -> None:
+        if self.has_left:
+            raise Leave
+        if loop.index == loop.length:
+            return  # a boundary here would resume into lines that need a batch's variables
+        if self._owes_boundary and loop.has_trained:
+            self._boundary(loop)
+        self.loops.ticks += 1
+        if loop.kind == "epochs" and loop.top is None:
+            loop.top = self.script_state.moment()
+
+    def _hand_out(self, loop: Loop, item: Any) -> None:
+        if loop.kind == "batches":
+            self._samples += count_samples(item) * self._session.group.size
+            if loop.length is None and loop.has_trained and self._session.group.size > 1:
+                self._session.compare(self._whereabouts("has got a batch"))
+
+    def _close_iteration(self) -> None:
+        self._iterations += self.loops.innermost.kind != "epochs"
+        if self._has_updated and not self.has_left:
+            self._report()
+        super()._close_iteration()
+
+    def _count_iteration(self, loop: Loop) -> None:
+        if self.is_catching_up and self.loops.saved_place(loop):
+            raise self.loops.lost()
+        if loop is self._awaited_until and self.loops.ticks > self._resumed_tick:
+            self._refuse_awaited()
+        if loop.kind != "epochs":
+            self.progress.position += loop.has_trained
+        elif loop.has_trained:
+            self.progress.epoch, self.progress.position = self.progress.epoch + 1, 0
+            self._gap = time.monotonic() - self._ended_at if self._ended_at else self._gap
+            self._report(even_if_empty=True)
+
+    def _end_loop(self, loop: Loop, has_run_out: bool) -> None:
+        """After a `break`, an exception or `Leave` too, which all close the loop's iterator."""
+        if self.has_left or self.is_catching_up or not loop.has_trained:
+            self.loops.leave(loop)
+            if not (self.has_left or False):
+                self._report()
+            return
+        words = "has no more items" if has_run_out else "has left the loop"
+        self._session.announce(
+            Whereabouts(f"{words} after step {self.progress.step}", not has_run_out)
+        )
+        if not has_run_out:
+            loop.advance()
+            self.progress.epoch += loop.kind == "epochs"
+        if loop is self.loops.stack[1]:
+            self.script_state.note_end()
+        self.loops.leave(loop, self.script_state.moment())
+        self._ended_at = time.monotonic()
+
+    def _boundary(self, loop: Loop) -> None:
+        self._owes_boundary = False
+        self._check_wrappers()
+        self._note_records()
+        # What follows the loop may take longer than a preemption allows.
+        is_last = loop.length is not None and loop.length - loop.index <= self._stride
+        if (
+            is_last
+            and loop.kind != "epochs"
+            and self._gap > _LONG_GAP_SECONDS
+            and self._settings.recovery.snapshot_share
+        ):
+            self._session.wish(None)
+        try:
+            self._session.boundary(where=self._whereabouts("is"))
+        except Leave:
+            self.has_left = True
+            raise
+        if loop.kind == "epochs":  # the lines below may well change an optimizer's state
+            self._session.before_update()
+
+    def _whereabouts(self, verb: str) -> Whereabouts | None:
+        if self._session.group.size == 1:
+            return None
+        loop = self.loops.innermost
+        place = f"item {loop.index} of {loop.length or 'an unknown number'} in run.{loop.kind}"
+        return Whereabouts(f"{verb} at {place} after step {self.progress.step}")
+
+    def _check_wrappers(self) -> None:
+        """Once for each line with a loop, and only for the loop that is running now."""
+        for iterator, line in list(self._unchecked.items()):
+            if iterator.gi_running:
+                del self._unchecked[iterator]
+                self._checked_lines.add(line)
+                refuse_counting_wrappers(iterator, line)
+
+    def _refuse_awaited(self) -> None:
+        if self._objects.awaited:
+            names = ", ".join(f"`{name}`" for name in self._objects.awaited)
+            raise UsageError(
+                f"the run has the state of {names}, which the script attached inside a loop and "
+                "has not attached again since the resume. Make and attach it where it is missing "
+                "(`if epoch >= 5 and ema is None`), and not at one count (`if epoch == 5`)"
+            )
+
+    # Updates and reports
+
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        name = next((n for n, each in self._optimizers.items() if each is optimizer), None)
+        if name is None:
+            self._strangers.check(optimizer, self.loops.ticks, bool(self._objects.things))
+            return
+        if name in self._objects.awaited:  # this is the one from before
+            self._refuse_awaited()
+        if not (self._has_begun or self.is_catching_up):
+            self._begin_fresh()
+        if self._has_updated and not self.loops.nesting:
+            self.warn(
+                "an optimizer steps outside run.epochs, run.steps and run.batches, where nothing can be saved"
+            )
+        self._session.before_update()
+        self.script_state.gradients.note_update(name, optimizer)
+        if not self._has_updated:  # all of a step's optimizers have the same
+            self._scale = self._session.lr_scale if self._has_begun else 1.0
+        self._rates[name] = [group.get("lr") for group in optimizer.param_groups]
+        for group in optimizer.param_groups if self._scale != 1 else ():
+            group["lr"] = group["lr"] and group["lr"] * self._scale
+
+    def _end_update(self, optimizer: Optimizer) -> None:
+        self._owes_boundary = self._has_begun
+        if self._scale != 1:
+            name = next(n for n, each in self._optimizers.items() if each is optimizer)
+            for group, rate in zip(optimizer.param_groups, self._rates[name], strict=False):
+                group["lr"] = rate
+
+    def _begin_fresh(self) -> None:
+        """Only at the first update, so that all the script's set-up counts as its start."""
+        objects, self._has_begun = self._objects, True
+        weights = objects.weights().items()
+        self.progress.infinite_weights = [name for w, name in weights if not all_finite(local(w))]
+        self.progress.total_steps = self._steps_left()
+        self._note_lr()
+        self._session.begin(
+            objects.registry, self.progress, self.script_state.origin(self.seed), objects.device
+        )
+        self._session.report(self._before_first_step)
+
+    def _report(self, even_if_empty: bool = False) -> None:
+        """Tell of what was logged, and of the step if one has been taken since the last time."""
+        metrics, samples = self._logbook.take(), 0
+        if self.is_catching_up:
+            self._rates = {}
+            return
+        if not self._has_begun:
+            self._before_first_step |= metrics
+            return
+        if self.progress.step > self._reported_step:
+            samples, self._stride = max(1, self._samples), max(1, self._iterations)
+            self.progress.total_steps = (
+                self._steps_left() and self.progress.step + self._steps_left() - 1
+            )
+            self._samples = self._iterations = 0
+            self._reported_step = self.progress.step
+            for name, rates in self._rates.items():
+                metrics |= {
+                    f"lr/{name}" + (f"/{i}" if i else ""): r * self._scale
+                    for i, r in enumerate(rates)
+                    if r is not None
+                }
+            self._rates = {}
+        if any(name.startswith("val") for name in metrics):
+            self.progress.evaluated_step = self.progress.step
+        self._candidates |= {n: metrics[n] for n in self._settings.needed_metrics & metrics.keys()}
+        if metrics or samples or even_if_empty:
+            self._note_lr()
+            self._session.report(metrics, samples)
+
+    def _note_lr(self) -> None:
+        """A rate that lives on a GPU is left as it was, since reading it would wait."""
+        for name, optimizer in self._optimizers.items():
+            rates = [group.get("lr") or 0.0 for group in optimizer.param_groups]
+            if not any(getattr(rate, "is_cuda", False) for rate in rates):
+                self.progress.lr[name] = [float(rate) for rate in rates]
+
+    def _note_records(self) -> None:
+        """A best score belongs to the first boundary after it, which is where it can be saved."""
+        candidates, self._candidates = self._candidates, {}
+        for best in self._settings.checkpoint.best if self._session.group.rank == 0 else ():
+            value = candidates.get(best.metric)
+            if value is not None and note_record(best, self.progress, float(value)):
+                self._session.wish("best")
+
+    def _steps_left(self) -> int:
+        """With this one, in the loops that are under way. 0 if one of them has no length."""
+        left, each = 1, 1
+        for loop in reversed(self.loops.stack[1:]):
+            if loop.length is None:
+                return 0
+            left, each = left + (loop.length - loop.index - 1) * each, each * loop.length
+        return 1 + max(0, left - 1) // self._stride

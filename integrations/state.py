@@ -1,0 +1,214 @@
+"""All that a script's run saves, and how a resume puts it back."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from traind.core.config.changes import Change, config_changes, fact_changes, refusal
+from traind.core.errors import DeviceError
+from traind.core.manifest import ARITHMETIC, LARGE_BYTES, SCRIPT_RANKS, Origin
+from traind.core.progress import Progress
+from traind.integrations import callers
+from traind.integrations.data.tracker import Tracker
+from traind.integrations.generators import (
+    Generator,
+    get_states,
+    global_generators,
+    is_generator,
+    set_states,
+)
+from traind.integrations.gradients import Gradients
+from traind.integrations.loops import Loop, Loops, Moment
+from traind.integrations.mistakes import loose_state
+from traind.integrations.objects import Objects, Part
+from traind.integrations.replicas import Replicas
+from traind.integrations.settings import keep_new_settings, settings_of
+from traind.state.destinations import Destinations
+from traind.state.memory import Reserve
+from traind.state.restore import Saved
+from traind.worker.platform import describe_platform, rounding_notes
+from traind.worker.rank import Start
+
+LOOPS, DATA, GENERATORS = "@loops", "@data", "@generators"
+OBJECTS, GRADIENTS, RUN_STATE = "@objects", "@gradients", "run.state"
+
+
+class ScriptState:
+    """The attached objects, and traind's own components beside them, in one registry."""
+
+    def __init__(
+        self,
+        start: Start,
+        loops: Loops,
+        progress: Progress,
+        values: dict[str, Any],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`values` is `run.state`."""
+        self._start, self._loops, self._progress, self._values = start, loops, progress, values
+        self._warn, self._group = warn, start.session.group
+        self.saved = start.open_saved()
+        """Until the script has caught up with it."""
+        self.objects = Objects(Replicas(warn), start.config.settings.checkpoint.overlap != "none")
+        self.gradients = Gradients(self.objects)
+        self.tracker = Tracker(loops, self._generators, warn)
+        self.tracker.is_catching_up = self.saved is not None
+        self._variables: dict[str, Generator] = {}
+        self._facts: dict[str, Any] = {SCRIPT_RANKS: self._group.size}
+        self._last_end: dict[str, Any] = {}
+        self._places: dict[str, Callable[[], Any]] = {
+            LOOPS: lambda: {"stack": [each.state() for each in loops.stack], "ticks": loops.ticks},
+            DATA: self.tracker.state,
+            GENERATORS: lambda: get_states(self._generators()),
+        }
+        add = self.objects.registry.add
+        for name in self._places:
+            add(name, Part(lambda name=name: self._place(name)))  # type: ignore[misc]
+        add(OBJECTS, Part(self.objects.state))
+        add(GRADIENTS, Part(self.gradients.state))
+        add(RUN_STATE, Part(lambda: values))
+
+    def attach(self, parts: Mapping[str, object]) -> None:
+        for name in self.objects.add(parts, self._loops.nesting):
+            self._facts |= settings_of(name, parts[name])
+
+    def look_around(self) -> None:
+        """An outermost loop begins. The script's own generators are saved, attached or not."""
+        self.objects.note_as_built()
+        variables = list(callers.variables())
+        self._variables = {f"variable {name}": v for name, v in variables if is_generator(v)}
+        for warning in loose_state(variables, self.objects.things.values()):
+            self._warn(warning)
+        if self.saved and not self._loops.goal:
+            to = Destinations(device=self.objects.device)
+            self._loops.goal = self.saved.load_private([LOOPS], self._saved_rank, to)[LOOPS][
+                "stack"
+            ]
+
+    def moment(self) -> Moment:
+        return {
+            "step": self._progress.step,
+            "generators": get_states(self._generators()),
+            "values": _copied(self._values),
+            "schedules": self.objects.schedules(),
+            "loaders": self.tracker.loaders_state(),
+        }
+
+    def load_moment(self, moment: Moment) -> None:
+        self._progress.step = moment["step"]
+        if "values" in moment:
+            _fill(self._values, _copied(moment["values"]))
+            self.objects.load_schedules(moment["schedules"])
+            if self._has_same_ranks:
+                self.tracker.load_loaders(moment["loaders"])
+                set_states(self._generators(), moment["generators"])
+
+    def note_end(self) -> None:
+        """An outermost loop has trained and ends. If it is the last, a longer run goes on here."""
+        self._last_end = {name: get() for name, get in self._places.items()}
+
+    def origin(self, seed: int) -> Origin:
+        origin = Origin(
+            config=self._start.config.recorded(),
+            facts={},
+            platform=describe_platform(self.objects.device, self._group.size),
+            module_versions=self.objects.registry.module_versions(),
+            arithmetic=ARITHMETIC,
+            seed=seed,
+        )
+        origin.facts = self._facts  # the very dict, which later calls to `attach` add to
+        return origin
+
+    def restore(self, loop: Loop, origin: Origin) -> tuple[bool, list[str]]:
+        """Load all. Returns whether the loaders go on where they were, and notes for the user."""
+        saved, objects, start = self.saved, self.objects, self._start
+        assert saved is not None
+        if start.used_device == "cuda" and origin.device == "cpu" and not start.accept_changes:
+            raise DeviceError(
+                "this run trains on GPUs, and the script has put no weight on one. Try another "
+                "node, or add --accept-changes to train on the CPU"
+            )
+        to = objects.registry.destinations(Reserve(), objects.device)
+        state = saved.load(self._saved_rank, to)
+        data_changes = self._data_changes(loop, state[DATA], saved)
+        changes = self._other_changes(saved.origin, origin, state[OBJECTS])
+        accepted = self._other_changes(start.accepted or saved.origin, origin, state[OBJECTS])
+        if (new := data_changes + (accepted if changes else [])) and not start.accept_changes:
+            raise refusal(start.config.source.file, saved.progress.step, new)
+
+        vars(self._progress).update(copy.deepcopy(vars(saved.progress)), finished=False)
+        self._loops.ticks, self._loops.goal = state[LOOPS]["ticks"], []
+        keeps_data = self._has_same_ranks and not data_changes
+        if keeps_data:  # first, since a replay runs the script's own code
+            self.tracker.load(state[DATA])
+        _fill(self._values, state[RUN_STATE])
+        keep_new_settings(objects.things, state, saved.origin.facts, self._facts)
+        objects.load(state, state[OBJECTS], saved.origin.module_versions)
+        self.gradients.load(state[GRADIENTS])
+        if self._has_same_ranks:
+            set_states(self._generators(), state[GENERATORS])
+        self.saved, self.tracker.is_catching_up = None, False
+
+        notes = [f"accepted a change: {change}" for change in changes + data_changes]
+        notes += ["the position in the data cannot be carried over, so this pass starts again"] * (
+            not keeps_data and bool(state[DATA]["passes"] or state[DATA]["others"])
+        )
+        return keeps_data, notes + rounding_notes(saved.origin, origin)
+
+    def _data_changes(self, loop: Loop, data: Mapping[str, Any], saved: Saved) -> list[Change]:
+        before, now = dict(data["facts"]), self.tracker.facts(only_in_use=False)
+        if loop.kind == "batches" and not saved.progress.finished:
+            before["run.batches"], now["run.batches"] = self._loops.goal[-1]["source"], loop.source
+        return fact_changes(before, now)
+
+    def _other_changes(self, before: Origin, now: Origin, about: Mapping[str, Any]) -> list[Change]:
+        # What the script attaches inside a loop may be yet to come, under a name that it has used.
+        inside = tuple(f"{name}." for name, nesting in about["nestings"].items() if nesting)
+        facts = {key: value for key, value in before.facts.items() if not key.startswith(inside)}
+        words = {True: ("not attached", "attached"), False: ("attached", "not attached")}
+        names = [Change(name, *words[is_new]) for name, is_new in self.objects.differences(about)]
+        return config_changes(before.config, now.config) + fact_changes(facts, now.facts) + names
+
+    @property
+    def _has_same_ranks(self) -> bool:
+        return self.saved is not None and self.saved.origin.fixed_ranks == self._group.size
+
+    @property
+    def _saved_rank(self) -> int:
+        return self._group.rank if self._has_same_ranks else 0
+
+    def _generators(self) -> dict[str, Generator]:
+        attached = {f"attached {name}": each for name, each in self.objects.generators.items()}
+        return global_generators() | attached | self._variables
+
+    def _place(self, name: str) -> Any:
+        is_at_end = self._progress.finished and self._last_end
+        return self._last_end[name] if is_at_end else self._places[name]()
+
+
+def _copied(value: Any) -> Any:
+    """Large tensors are shared. They are mostly the best weights, which nothing changes in place."""
+    if isinstance(value, torch.Tensor):
+        return value if value.nbytes > LARGE_BYTES else value.detach().clone()
+    if isinstance(value, dict):
+        made = copy.copy(value)
+        dict.update(made, {key: _copied(item) for key, item in value.items()})
+        return made
+    return [_copied(item) for item in value] if type(value) is list else copy.copy(value)
+
+
+def _fill(target: dict[Any, Any], source: Mapping[Any, Any]) -> None:
+    """In place all the way down, since the script may have a name for a list or a dict in it."""
+    old = dict(target)
+    target.clear()
+    for key, value in source.items():
+        own = old.get(key)
+        if type(own) is type(value) and isinstance(own, dict):
+            _fill(own, value)
+        elif type(own) is type(value) and isinstance(own, list):
+            own[:] = value
+        else:
+            own = value
+        target[key] = own
