@@ -1,4 +1,4 @@
-"""Runs the daemon: the supervisor and the API on one event loop."""
+"""Runs a daemon and its API on one event loop. `traind run` spends its whole life in here."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,6 @@ from traind.daemon.lead.commands import Commands
 from traind.daemon.lead.run import Run
 from traind.daemon.node.identity import find_identity
 from traind.daemon.notices import watch_notices
-from traind.daemon.notices.departure import Departure
 from traind.daemon.systemd import notify_systemd
 
 log = logging.getLogger("traind")
@@ -40,10 +39,12 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        yield  # they are the supervisor's: the API has to answer all through the drain
+        yield  # `Departure` handles them, since the API has to answer all through the drain
 
 
 class Observer(Protocol):
+    """Lets `traind run` attach its console and its log file to the daemon."""
+
     def started(self, daemon: Daemon) -> None: ...
 
     def leads(self, run: Run) -> None:
@@ -51,7 +52,11 @@ class Observer(Protocol):
 
 
 async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -> int:
-    """Returns the exit code."""
+    """Lock the run directory, serve the API, and live until the run ends.
+
+    Returns the exit code. The API answers from before the store is read until after the last
+    commit.
+    """
     identity = find_identity(config)
     process.allow_many_files()
     directory = RunDirectory(config.run_dir, identity.name)
@@ -75,18 +80,15 @@ async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -
         serving = asyncio.create_task(server.serve([listener]))
         observer.started(daemon)
         log.info("run directory %s, dashboard and API at %s", directory.path, url)
-        _drain_on_signals(daemon.departure)
+        daemon.departure.handle_signals()
 
         def on_lead(run: Run, commands: Commands) -> Answerer:
             observer.leads(run)
             return front.lead(run, commands)
 
-        watchers = [
-            asyncio.create_task(
-                watch_notices(config, daemon.departure.announce, daemon.checkpoint)
-            ),
-            asyncio.create_task(notify_systemd(lambda: daemon.state)),
-        ]
+        watching = watch_notices(config, daemon.departure.announce, daemon.checkpoint)
+        notifying = notify_systemd(lambda: daemon.state)
+        watchers = [asyncio.create_task(watching), asyncio.create_task(notifying)]
         try:
             return await daemon.live(on_lead)
         finally:
@@ -97,21 +99,6 @@ async def run_daemon(config: Config, accept_changes: bool, observer: Observer) -
             logging.getLogger("uvicorn.error").disabled = True  # of clients that will not hang up
             server.should_exit = True
             await serving
-
-
-def _drain_on_signals(departure: Departure) -> None:
-    loop = asyncio.get_running_loop()
-    interrupted = False
-
-    def handle(received: signal.Signals) -> None:
-        nonlocal interrupted
-        if received == signal.SIGINT and interrupted:
-            departure.cut_short("a second Ctrl-C")
-        interrupted |= received == signal.SIGINT
-        hint = " (press it again to exit at once)" if received == signal.SIGINT else ""
-        departure.announce(f"Ctrl-C{hint}" if hint else received.name)
-
-    process.on_preemption(lambda received: loop.call_soon_threadsafe(handle, received))
 
 
 def _set_up_tls(config: Config, directory: RunDirectory) -> dict[str, Any]:

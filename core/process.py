@@ -54,7 +54,10 @@ def kill_group(leader: int) -> None:
 
 
 def on_preemption(handler: Callable[[signal.Signals], object]) -> None:
-    """Call `handler` for each preemption signal, including any that waited while blocked."""
+    """Call `handler` on SIGTERM and its like, also for a signal that came while blocked.
+
+    The daemon's handler is in `daemon/notices/departure.py`, and a rank's in `worker/rank.py`.
+    """
     for number in PREEMPTION_SIGNALS:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:

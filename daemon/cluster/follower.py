@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 from traind import __version__
@@ -49,7 +48,7 @@ class Follower:
                 await asyncio.wait([serving], timeout=_TICK_SECONDS)
                 if joining.done():
                     joining.result()
-                if cause := self._departure.cut(time.monotonic()):
+                if cause := self._departure.reason_to_exit_now():
                     log.error("%s: exiting before the last checkpoint is written", cause)
                     return EXIT_PREEMPTED
             if self._exit_code is None:

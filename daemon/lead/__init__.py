@@ -4,8 +4,15 @@
 `Checkpointer` commits snapshots. They share the facts in `Run`. This folder reaches processes only
 through `node/` and `cluster/`, and the store through `records/`.
 
-A SIGTERM takes this path: `api/server.py` announces it to the `Departure`, which makes `Run` wish
-to leave. `Attempt` orders the ranks to exit, and hears `Staged` and `Copied` from them.
-`Leader.take_snapshot` hands the snapshot to the `Checkpointer`, which has the nodes write it and
-commits the manifest. `Supervisor` waits for that, records the end, and exits with 75.
+A SIGTERM takes this path to a committed checkpoint:
+
+1. `Departure` (`notices/departure.py`) gets the signal, and calls `drain` in `run.py`. That sets
+   `Wishes.leaving` and wakes the attempt.
+2. `Attempt` sees the wish, and sends rank 0 an `exit` order.
+3. At the next `Session.boundary` (`worker/session.py`) all ranks learn of it. Rank 0 sends `Staged`
+   to say what the slot will hold. Each rank copies its share there, sends `Copied`, and leaves.
+4. After the last `Copied`, `Leader.take_snapshot` hands the snapshot to the `Checkpointer`.
+5. `Checkpointer._write_and_commit` has each node's writer (`worker/writer.py`) store its shards.
+   Then it checks the fence, and `Catalog.commit` puts the manifest into the store.
+6. `Supervisor._save_and_end` waits for that commit, and the daemon exits with 75.
 """

@@ -39,6 +39,13 @@ class PoisonedError(SaveError):
 
 
 class Checkpointer:
+    """Turns snapshots into checkpoints. No other code commits a manifest.
+
+    `Leader` calls `save`, and the saves run one at a time in that order. A manifest is committed
+    only when all its files are durable and the fence has been checked. Older checkpoints are
+    deleted only after that.
+    """
+
     def __init__(self, run: Run, slots: Slots) -> None:
         self._run, self._records, self._slots = run, run.records, slots
         self._reuse = Reuse(run.records.store, run.records.catalog)
@@ -54,7 +61,11 @@ class Checkpointer:
         return bool(self._tasks)
 
     def save(self, staged: Staged, reason: Reason) -> Saving:
-        """The slot stays pinned until the task ends, which bounds the queue by the slots."""
+        """Start to write and commit a snapshot. Nobody has to await the task.
+
+        The slot stays pinned until the task ends. So the ranks cannot overwrite it, and snapshots
+        cannot pile up behind slow storage.
+        """
         self._slots.pin(staged.slot)
         scale = self._records.journal.steering.scale_at(staged.progress.step)
         task = asyncio.create_task(self._save(staged, reason, scale))
@@ -66,6 +77,7 @@ class Checkpointer:
         self._track(asyncio.create_task(self._sweep()))
 
     async def settle(self) -> None:
+        """Wait until no save and no deletion is under way."""
         while self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -118,6 +130,7 @@ class Checkpointer:
         return newest
 
     async def _persist(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
+        """Write and commit, with retries, and then prune."""
         delays = list(
             _PATIENT_RETRY_SECONDS if reason in ("best", "milestone") else _QUICK_RETRY_SECONDS
         )
@@ -144,6 +157,7 @@ class Checkpointer:
         return checkpoint
 
     async def _write_and_commit(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
+        """Have every node's writer store its shards, then commit the manifest that names them."""
         records = self._records
         await records.flush()  # no checkpoint may be ahead of the journal or the history
         self._serial += 1
@@ -176,7 +190,7 @@ class Checkpointer:
                 goodput=goodput,
                 **merge_shards(shards),
             )
-            records.journal.flush()  # the fence
+            records.journal.flush()  # raises `FencedError` if another daemon has taken over
             checkpoint = records.catalog.commit(manifest)
             # A daemon that took over in between has not seen it, and will not count it.
             records.journal.check_fence()

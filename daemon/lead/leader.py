@@ -33,6 +33,12 @@ _LAST_WRITE_RETRY_SECONDS = 15.0
 
 
 class Leader:
+    """The snapshots in memory and the open orders, which outlive any one set of ranks.
+
+    The supervisor and each attempt call it. It says when a snapshot is due and where new ranks
+    resume, and hands every snapshot that is to become a checkpoint to the `Checkpointer`.
+    """
+
     def __init__(self, run: Run, node: Node) -> None:
         self._run, self.node = run, node
         settings = run.config.settings
@@ -87,7 +93,10 @@ class Leader:
             self.orders.issue("snapshot")
 
     def take_snapshot(self, staged: Staged, copies: Mapping[int, Copied]) -> None:
-        """Every rank's share is in its slot."""
+        """Accept a snapshot that every rank has finished copying into its slot.
+
+        If it was taken for a reason, such as a preemption, this starts to write it as a checkpoint.
+        """
         self.slots.filled(staged)
         self.clock.copied(time.monotonic(), max(each.seconds for each in copies.values()))
         saving = self.checkpointer.save(staged, staged.reason) if staged.reason else None
@@ -113,7 +122,11 @@ class Leader:
         return saving
 
     async def save_last(self, reason: Reason) -> TraindError | None:
-        """Save the newest snapshot, patiently. Returns why that could not be done."""
+        """Wait until the newest snapshot is a checkpoint. Returns why it could not be made one.
+
+        After an orderly drain its write is under way already, and nothing is written twice. If the
+        ranks died first, this writes what they last staged. It retries for half of the grace time.
+        """
         give_up_at = (
             time.monotonic()
             + (self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2

@@ -247,6 +247,15 @@ class Run:
     training: Training
     wakeup: Wakeup
 
+    @property
+    def step(self) -> int:
+        return self.training.progress.step
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether it drains or has ended, and so takes no more commands."""
+        return bool(self.wishes.leaving or self.lifecycle.outcome)
+
 
 def begin_run(
     config: Config, records: Records, accept_changes: bool, node: Node, departure: Departure
@@ -263,6 +272,7 @@ def begin_run(
     wakeup.on_wake.connect(lifecycle.announce_state)
 
     def drain(cause: str) -> None:
+        """Only record the wish. `Attempt` wakes up to it, and orders the ranks to save and exit."""
         if lifecycle.outcome is None:
             log.info("%s: finishing the step, saving and exiting", cause, extra={"is_local": True})
             wishes.leave("preempt")

@@ -3,25 +3,12 @@
 import asyncio
 import contextlib
 import logging
-import time
+from typing import Final
 
+from traind.core import errors
 from traind.core.config.changes import config_changes, refusal
-from traind.core.errors import (
-    EXIT_FAILED,
-    EXIT_OK,
-    EXIT_PREEMPTED,
-    START_ANEW,
-    TraindError,
-    UsageError,
-)
-from traind.core.journal import (
-    End,
-    FailureKind,
-    FencedError,
-    Outcome,
-    OvertakenError,
-    StoreLostError,
-)
+from traind.core.errors import TraindError, UsageError
+from traind.core.journal import End, FencedError, Outcome, OvertakenError, StoreLostError
 from traind.core.messages import Diverged, FromCheckpoint, Plan
 from traind.core.progress import Progress
 from traind.daemon.lead.attempt import Attempt, Broke
@@ -35,12 +22,23 @@ from traind.daemon.records.checkpoints import restore_curves
 
 log = logging.getLogger("traind")
 
-_EXIT_CODES = {"finished": EXIT_OK, "stopped": EXIT_OK, "preempted": EXIT_PREEMPTED}
+_EXIT_CODES = {
+    "finished": errors.EXIT_OK,
+    "stopped": errors.EXIT_OK,
+    "preempted": errors.EXIT_PREEMPTED,
+}
 # After the last step only evaluations are left, to which these sections make no difference.
 _UPDATES = ("optimizer", "optimizers", "scheduler", "param_groups", "warmup")
 
 
 class Supervisor:
+    """Starts ranks again and again, until the run finishes, fails or is told to leave.
+
+    The `Daemon` makes one each time that it becomes the leader, and awaits `run`. However the run
+    ends, the newest snapshot is saved first, unless the store, the fence or the grace time forbids
+    it.
+    """
+
     def __init__(self, run: Run, leader: Leader) -> None:
         self._run, self._leader, self._records = run, leader, run.records
         self._recovery = run.config.settings.recovery
@@ -50,12 +48,15 @@ class Supervisor:
         self._between_attempts = BetweenAttempts(run, leader)
 
     async def run(self) -> int:
-        """Returns the exit code. If the run then has no outcome, another daemon has had a say in
-        it, and this one may take it up again from the store."""
-        run, cut = self._run, None
+        """Supervise until the run ends, and return the exit code.
+
+        If the run then has no outcome, another daemon has written to the store, and this one may
+        take the run up again from there.
+        """
+        run, urgent = self._run, None
         flushing = asyncio.create_task(self._leader.keep_flushing())
         work = asyncio.create_task(self._train_and_save())
-        while not work.done() and not (cut := run.wishes.departure.cut(time.monotonic())):
+        while not work.done() and not (urgent := run.wishes.departure.reason_to_exit_now()):
             await asyncio.wait([work], timeout=0.25)
         flushing.cancel()
         if work.done():
@@ -63,8 +64,8 @@ class Supervisor:
         else:
             work.cancel()
             await asyncio.wait([work])
-            log.error("%s: exiting before the last checkpoint is written", cut)
-            outcome, code = "preempted", EXIT_PREEMPTED
+            log.error("%s: exiting before the last checkpoint is written", urgent)
+            outcome, code = "preempted", errors.EXIT_PREEMPTED
         if outcome:
             self._record_end(outcome)
         run.lifecycle.end(outcome)
@@ -75,40 +76,41 @@ class Supervisor:
         run, error = self._run, None
         try:
             if await self._is_finished_already():
-                log.info(
-                    "the run finished at step %d. Raise train.epochs or train.max_steps to go on, "
-                    "or %s",
-                    *(run.training.progress.step, START_ANEW),
-                )
+                hint = f"Raise train.epochs or train.max_steps to go on, or {errors.START_ANEW}"
+                log.info("the run finished at step %d. %s", run.step, hint)
                 with contextlib.suppress(OSError):  # `export` finds the store by it
                     self._records.link_directory()
-                return "finished", EXIT_OK
+                return "finished", errors.EXIT_OK
             await restore_curves(self._records)
             await self._train()
         except TraindError as raised:
             error = raised
             if isinstance(error, FencedError):
                 run.wishes.abort(error)
-        is_deposed = run.wishes.fatal and not isinstance(run.wishes.fatal, StoreLostError)
+        fatal = run.wishes.fatal
+        is_deposed = fatal and not isinstance(fatal, StoreLostError)
         if isinstance(error, OvertakenError) or (is_deposed and run.roster.most > 1):
-            log.warning("%s", run.wishes.fatal, extra={"is_local": True})
-            return None, EXIT_PREEMPTED
-        outcome: Outcome = "stopped" if run.wishes.leaving == "stop" else "preempted"
+            log.warning("%s", fatal, extra={"is_local": True})
+            return None, errors.EXIT_PREEMPTED
+        outcome = await self._save_and_end(error)
+        return outcome, _EXIT_CODES.get(outcome, error.exit_code if error else errors.EXIT_FAILED)
+
+    async def _save_and_end(self, error: TraindError | None) -> Outcome:
+        """The ranks are gone. Wait for the last checkpoint, and say how the run has ended."""
+        run, wishes = self._run, self._run.wishes
+        outcome: Outcome = "stopped" if wishes.leaving == "stop" else "preempted"
         if error or self._has_finished:
             outcome = "failed" if error else "finished"
-
         run.lifecycle.waits_for_last_checkpoint()
-        run.wishes.leave("stop")
+        wishes.leave("stop")  # so that commands are refused; an earlier "preempt" stays in force
         unsaved = self._unsaved if self._has_finished else None
-        if not (run.wishes.fatal or self._has_finished):
-            unsaved = await self._leader.save_last(
-                "failure" if error else run.wishes.leaving or "stop"
-            )
+        if not (wishes.fatal or self._has_finished):
+            unsaved = await self._leader.save_last("failure" if error else wishes.leaving or "stop")
         if unsaved and outcome != "preempted":
-            may_pass = run.wishes.first_notice is not None or run.roster.lost
+            may_pass = wishes.first_notice is not None or run.roster.lost
             outcome = "preempted" if may_pass and not error else "failed"
         self._say_how_it_ended(outcome, error, unsaved)
-        return outcome, _EXIT_CODES.get(outcome, error.exit_code if error else EXIT_FAILED)
+        return outcome
 
     async def _train(self) -> None:
         """Start ranks, again and again, until they finish or the run is to leave."""
@@ -131,7 +133,10 @@ class Supervisor:
             self._has_trained |= attempt.was_ready
 
     async def _finishes(self) -> bool:
-        """A last snapshot that is lost with a node before it is written has to be made again."""
+        """Whether the run is complete. If the ranks have staged its last step, this saves it.
+
+        Should a node be lost before that snapshot is written, its steps have to be trained again.
+        """
         staged = self._leader.slots.newest
         if staged and staged.progress.finished:
             self._run.lifecycle.waits_for_last_checkpoint()
@@ -157,6 +162,7 @@ class Supervisor:
         )
 
     async def _recover(self, broke: Broke, plan: Plan, was_ready: bool) -> None:
+        """Decide what follows a failed attempt: a restart, a wait, or the end of the run."""
         run = self._run
         run.lifecycle.broke_down(self._has_trained or was_ready)
         if lost := run.roster.lost:  # no fault of the ranks', so it uses up no restart
@@ -179,7 +185,7 @@ class Supervisor:
         # What built once and fails now is no mistake in the config, but a fault that may pass.
         if broke.kind == "usage" and (was_ready or not self._has_trained):
             raise run.lifecycle.fail("config", UsageError(broke.message))
-        kind: FailureKind = "hang" if broke.kind == "hang" else "crash"
+        kind: Final = "hang" if broke.kind == "hang" else "crash"
         run.lifecycle.note_failure(kind, broke.message, broke.rank, broke.traceback)
         if run.wishes.leaving:
             return
@@ -203,7 +209,7 @@ class Supervisor:
         return True
 
     async def _is_finished_already(self) -> bool:
-        """It also refuses a changed config, before anything slow is started."""
+        """Look at the store before anything slow is started, and refuse a changed config."""
         run, catalog = self._run, self._records.catalog
         for identifier in catalog.damaged.keys() - catalog.marked:
             await note_damage(run, identifier, catalog.damaged[identifier])
@@ -231,7 +237,7 @@ class Supervisor:
             harm = "damaged" if damaged else "missing"
             raise TraindError(
                 f"every checkpoint in {records.store.location()} is {harm}, so the run "
-                f"cannot resume. Restore the files, or {START_ANEW}."
+                f"cannot resume. Restore the files, or {errors.START_ANEW}."
             )
 
     def _say_how_it_ended(
@@ -256,20 +262,15 @@ class Supervisor:
             log.info("%s: %s. Run the same command to resume", outcome, saved, extra=local)
 
     def _record_end(self, outcome: Outcome) -> None:
-        run, records = self._run, self._records
-        crashed = run.lifecycle.last_error is not None and run.lifecycle.last_error.kind in (
-            "crash",
-            "hang",
-        )
-        if not run.wishes.fatal and (records.is_claimed or crashed):
-            goodput, error = run.lifecycle.goodput.totals(), run.lifecycle.last_error
-            newest = records.catalog.newest.id if records.catalog.newest else None
-            records.record(
-                End(
-                    state=outcome,
-                    restarts=run.lifecycle.restarts,
-                    goodput=goodput,
-                    error=error,
-                    newest=newest,
-                )
+        lifecycle, records = self._run.lifecycle, self._records
+        error, newest = lifecycle.last_error, records.catalog.newest
+        crashed = error is not None and error.kind in ("crash", "hang")
+        if not self._run.wishes.fatal and (records.is_claimed or crashed):
+            end = End(
+                state=outcome,
+                restarts=lifecycle.restarts,
+                goodput=lifecycle.goodput.totals(),
+                error=error,
+                newest=newest.id if newest else None,
             )
+            records.record(end)
