@@ -45,9 +45,8 @@ class Connection:
         """Whether the daemon that published this address answers. The token is not sent."""
         try:
             answer = self._http.get(f"{self._url}/healthz", timeout=_CONNECT_SECONDS).json()
-            return bool(
-                (answer["run_id"], answer.get("daemon")) == (address.run_id, address.daemon)
-            )
+            found: tuple[str, str | None] = answer["run_id"], answer.get("daemon")
+            return found == (address.run_id, address.daemon)
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError):
             return False
 
@@ -62,9 +61,8 @@ class Connection:
 
     def history(self, name: str, since_step: int = -1, max_points: int | None = None) -> Json:
         query = {"name": name, "since_step": since_step, "max_points": max_points}
-        return self.ask(
-            "GET", "/v1/metrics/history", {k: v for k, v in query.items() if v is not None}
-        )
+        given = {key: value for key, value in query.items() if value is not None}
+        return self.ask("GET", "/v1/metrics/history", given)
 
     def checkpoints(self) -> Json:
         return self.ask("GET", "/v1/checkpoints")

@@ -22,7 +22,7 @@ class Problem(BaseModel):
 
 
 def problem(
-    status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any
+    status: int, detail: str, headers: Mapping[str, str] | None = None, **members: object
 ) -> JSONResponse:
     detail = well_formed(detail)
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail).model_dump()
@@ -45,12 +45,9 @@ def install_handlers(app: FastAPI) -> None:
         return problem(422, "; ".join(causes))
 
     @app.exception_handler(ConflictError)
-    async def conflict(_: Request, error: ConflictError) -> JSONResponse:
-        return problem(409, str(error))
-
     @app.exception_handler(NotFoundError)
-    async def not_found(_: Request, error: NotFoundError) -> JSONResponse:
-        return problem(404, str(error))
+    async def refused(_: Request, error: Exception) -> JSONResponse:
+        return problem(409 if isinstance(error, ConflictError) else 404, str(error))
 
     @app.exception_handler(BusyError)
     async def busy(_: Request, error: BusyError) -> JSONResponse:

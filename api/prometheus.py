@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -19,9 +19,7 @@ Samples = dict[tuple[str, ...], float]
 
 
 def exposition(status: Status, spent: dict[str, float]) -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Collector(status, spent))
-    return generate_latest(registry)
+    return generate_latest(_Collector(status, spent))
 
 
 @dataclass(eq=False)
@@ -34,11 +32,7 @@ class _Collector(Collector):
         for name, (text, value) in _single_values(status).items():
             if value is not None:
                 yield GaugeMetricFamily(f"traind_{name}", text, value)
-        for name, (text, labels, samples) in _labelled_values(status).items():
-            family = GaugeMetricFamily(f"traind_{name}", text, labels=labels)
-            for values, sample in samples.items():
-                family.add_metric(values, sample)
-            yield family
+        yield from _labelled_gauges(status)
         yield CounterMetricFamily("traind_restarts", "Restarts of the ranks.", status.restarts)
         spent = CounterMetricFamily("traind_spent_seconds", "Where time went.", labels=["activity"])
         for activity, seconds in self.spent.items():
@@ -66,29 +60,26 @@ def _single_values(status: Status) -> dict[str, tuple[str, float | None]]:
     }
 
 
-def _labelled_values(status: Status) -> dict[str, tuple[str, list[str], Samples]]:
+def _labelled_gauges(status: Status) -> Iterator[Metric]:
     error = status.last_error.kind if status.last_error else None
-    rates = {
+    run: Samples = {(status.run_id, __version__): 1}
+    states: Samples = {(state,): state == status.state for state in get_args(State)}
+    errors: Samples = {(kind,): kind == error for kind in get_args(FailureKind)}
+    metrics: Samples = {(name,): value for name, value in status.metrics.items()}
+    rates: Samples = {
         (name, str(group)): rate
         for name, groups in status.lr.items()
         for group, rate in enumerate(groups)
     }
-    return {
-        "info": ("Which run this is.", ["run_id", "version"], {(status.run_id, __version__): 1}),
-        "state": (
-            "1 for the state that the run is in.",
-            ["state"],
-            {(state,): state == status.state for state in get_args(State)},
-        ),
-        "last_error": (
-            "1 for the kind of the last error.",
-            ["kind"],
-            {(kind,): kind == error for kind in get_args(FailureKind)},
-        ),
-        "lr": ("As the next step will use it.", ["optimizer", "group"], dict(rates)),
-        "metric": (
-            "The latest value of each of the run's metrics.",
-            ["name"],
-            {(name,): value for name, value in status.metrics.items()},
-        ),
-    }
+    yield _gauge("info", "Which run this is.", ["run_id", "version"], run)
+    yield _gauge("state", "1 for the state that the run is in.", ["state"], states)
+    yield _gauge("last_error", "1 for the kind of the last error.", ["kind"], errors)
+    yield _gauge("lr", "As the next step will use it.", ["optimizer", "group"], rates)
+    yield _gauge("metric", "The latest value of each of the run's metrics.", ["name"], metrics)
+
+
+def _gauge(name: str, text: str, labels: list[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(f"traind_{name}", text, labels=labels)
+    for values, sample in samples.items():
+        family.add_metric(values, sample)
+    return family

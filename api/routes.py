@@ -28,6 +28,8 @@ _LARGEST_STEP = 2**62
 _READ_ERRORS = {401: "Beyond loopback, reading needs the token.", 422: "A parameter is invalid."}
 _KINDS = ("status", *get_args(EventKind))
 _KIND = "|".join(_KINDS)
+_EventId = Annotated[str | None, Header(pattern=r"^[0-9]{1,20}(-[0-9]{1,20})?$")]
+_KindList = Annotated[str | None, Query(pattern=f"^({_KIND})(,({_KIND}))*$")]
 
 
 class CommandList(BaseModel):
@@ -66,7 +68,7 @@ def _health_routes(run: Run) -> APIRouter:
     @router.get("/readyz", responses=documented({503: "The run is ending."}))
     async def ready() -> Health:
         """The daemon takes commands, as it does while paused or recovering."""
-        if run.wishes.leaving or run.lifecycle.outcome:
+        if run.is_ending:
             raise HTTPException(503, f"the run is {run.lifecycle.state}")
         return await alive()
 
@@ -145,11 +147,7 @@ def _monitoring_routes(run: Run) -> APIRouter:
         responses=stream | documented({429: "Too many streams are open."}),
     )
     async def events(
-        last_event_id: Annotated[
-            str | None, Header(pattern=r"^[0-9]{1,20}(-[0-9]{1,20})?$")
-        ] = None,
-        kinds: Annotated[str | None, Query(pattern=f"^({_KIND})(,({_KIND}))*$")] = None,
-        follow: bool = True,
+        last_event_id: _EventId = None, kinds: _KindList = None, follow: bool = True
     ) -> Response:
         """Server-sent events. `Last-Event-ID: 0` first gives all that are kept."""
         if streams.open >= MOST_STREAMS:

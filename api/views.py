@@ -52,10 +52,8 @@ class Views:
         return LearningRates(lr=status.lr, scale=status.lr_scale)
 
     def checkpoints(self) -> Checkpoints:
-        newest_first = reversed(self.records.catalog.intact)
-        return Checkpoints(
-            checkpoints=[CheckpointRecord.of(entry, self.records) for entry in newest_first]
-        )
+        listed = [CheckpointRecord.of(entry, self.records) for entry in self.records.catalog.intact]
+        return Checkpoints(checkpoints=listed[::-1])
 
     async def history(self, name: str, since_step: int, max_points: int | None) -> MetricHistory:
         series = await self.records.history.series(name, since_step, max_points)
@@ -68,9 +66,8 @@ class Views:
         for step, mode in sorted(places):
             if step <= reached:  # later ones are from steps that will be replayed
                 modes[step].append(mode)
-        return ProbeSteps(
-            steps=[ProbeStep(step=step, modes=found) for step, found in modes.items()]
-        )
+        steps = [ProbeStep(step=step, modes=found) for step, found in modes.items()]
+        return ProbeSteps(steps=steps)
 
     async def probes(self, step: int) -> Probes:
         found: dict[str, Probe] = {}

@@ -34,9 +34,8 @@ class RunConsole(logging.Handler):
     def follow(self, run: Run) -> None:
         self._run = run
         run.training.on_metrics.connect(self._on_metrics)
-        if sys.stdout.isatty() and not (
-            self._as_json or self._live or self._terminal.is_dumb_terminal
-        ):
+        is_terminal = sys.stdout.isatty() and not self._terminal.is_dumb_terminal
+        if is_terminal and not (self._as_json or self._live):
             self._live = Live(
                 console=self._terminal,
                 get_renderable=self._bar,
@@ -68,9 +67,8 @@ class RunConsole(logging.Handler):
         with contextlib.suppress(OSError, ValueError, SystemExit):  # the reader has gone away
             if self._live and stream.isatty():
                 if not getattr(record, "is_progress", False):
-                    self._terminal.print(
-                        Text.from_ansi(line, style=_STYLES.get(record.levelno, ""))
-                    )
+                    style = _STYLES.get(record.levelno, "")
+                    self._terminal.print(Text.from_ansi(line, style=style))
             else:
                 encoding = stream.encoding or "utf-8"
                 print(line.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
@@ -90,12 +88,8 @@ class RunConsole(logging.Handler):
         assert self._run is not None
         progress = self._run.training.progress
         if any(name.startswith(("val", "test")) for name in metrics):
-            log.info(
-                "step %d/%s  %s",
-                progress.step,
-                progress.total_steps or "?",
-                text.pairs(metrics),
-            )
+            total = progress.total_steps or "?"
+            log.info("step %d/%s  %s", progress.step, total, text.pairs(metrics))
         elif "train/loss" in metrics and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS
             log.info("%s", _describe(self._run), extra={"is_progress": True})

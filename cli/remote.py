@@ -34,9 +34,8 @@ def show_status(target: str, as_json: bool, watch: bool) -> None:
     reader = open_reader(target)
     first = reader.status()
     if isinstance(reader, StoredRun) and (node := RunDirectory(Path(target)).node_elsewhere()):
-        print(
-            f"warning: this is from the store; a daemon may be running on {node}", file=sys.stderr
-        )
+        warning = f"warning: this is from the store; a daemon may be running on {node}"
+        print(warning, file=sys.stderr)
     for status in itertools.chain([first], _later_statuses(target)):
         shown = json.dumps(status) if as_json else _describe_status(status)
         if watch and not as_json:
@@ -92,26 +91,17 @@ def _history_rows(reader: Reader, names: Sequence[str]) -> list[list[Any]]:
             raise UsageError(f"the run has no metric '{name}'{hint}")
         columns.append(dict(zip(history["steps"], history["values"], strict=True)))
     steps = sorted(set().union(*columns))
-    return [
-        ["step", *names],
-        *([step, *(each.get(step, "") for each in columns)] for step in steps),
-    ]
+    rows = [[step, *(each.get(step, "") for each in columns)] for step in steps]
+    return [["step", *names], *rows]
 
 
 def show_checkpoints(target: str, as_json: bool) -> None:
     answer = open_reader(target).checkpoints()
-    rows = [
-        (
-            entry["id"],
-            entry["step"],
-            text.size(entry["bytes"]),
-            entry["reason"]
-            + ", pinned" * entry["pinned"]
-            + ", set aside" * entry.get("set_aside", 0),
-            entry["created"],
-        )
-        for entry in answer["checkpoints"]
-    ]
+    rows = []
+    for entry in answer["checkpoints"]:
+        marks = ", pinned" * entry["pinned"] + ", set aside" * entry.get("set_aside", 0)
+        size = text.size(entry["bytes"])
+        rows.append((entry["id"], entry["step"], size, entry["reason"] + marks, entry["created"]))
     listing = text.table([("id", "step", "size", "reason", "created"), *rows])
     print(json.dumps(answer) if as_json else listing if rows else "no checkpoints yet")
 
@@ -141,16 +131,13 @@ def _describe_status(status: Json) -> str:
     if status["lr_scale"] != 1:
         rows.append(("lr scale", text.number(status["lr_scale"])))
     if rates := status["throughput"]:
-        speed = (
-            f"{rates['steps_per_second']:.3g} steps/s, {rates['samples_per_second']:.0f} samples/s"
-        )
-        rows.append(("speed", speed))
+        steps, samples = rates["steps_per_second"], rates["samples_per_second"]
+        rows.append(("speed", f"{steps:.3g} steps/s, {samples:.0f} samples/s"))
     if status["eta_seconds"] is not None:
         rows.append(("time left", text.duration(status["eta_seconds"])))
     for best in status["best"]:
-        rows.append(
-            (f"best {best['metric']}", f"{text.number(best['value'])} at step {best['step']}")
-        )
+        value = text.number(best["value"])
+        rows.append((f"best {best['metric']}", f"{value} at step {best['step']}"))
     if last := status["last_checkpoint"]:
         rows.append(("checkpoint", f"{last['id']} at step {last['step']} ({last['reason']})"))
     rows.append(("goodput", f"{spent['ratio']:.1%} of {text.duration(spent['wall_seconds'])}"))

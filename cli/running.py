@@ -61,9 +61,8 @@ def run_config(
     # Neither the loop nor the interpreter is shut down in order: that would wait for threads that
     # are stuck on storage.
     try:
-        code = asyncio.new_event_loop().run_until_complete(
-            run_daemon(config, accept_changes, Observer())
-        )
+        life = run_daemon(config, accept_changes, Observer())
+        code = asyncio.new_event_loop().run_until_complete(life)
     except TraindError as error:
         log.error("%s", error)
         code = error.exit_code

@@ -26,9 +26,8 @@ def export_checkpoint(run_dir: Path, out: Path, wanted: str, ema: bool) -> None:
         except DamageError as error:
             if not _was_pruned(run_dir, checkpoint.id):
                 raise _damaged(checkpoint.id, str(error)) from None
-    print(
-        f"wrote {out}: the weights of step {checkpoint.progress.step} (checkpoint {checkpoint.id})"
-    )
+    step = checkpoint.progress.step
+    print(f"wrote {out}: the weights of step {step} (checkpoint {checkpoint.id})")
 
 
 def verify_checkpoints(run_dir: Path) -> None:
@@ -58,10 +57,8 @@ def choose_checkpoint(catalog: Catalog, wanted: str) -> Checkpoint:
         usable = (checkpoint.id for checkpoint in catalog.checkpoints)
         candidates = [*usable, *(catalog.damaged.keys() - catalog.marked)]
         if not candidates:
-            aside = (
-                f", but for {', '.join(good)}, which a rollback has set aside" if good else " yet"
-            )
-            raise TraindError(f"the run has no checkpoint{aside}")
+            aside = f", but for {', '.join(good)}, which a rollback has set aside"
+            raise TraindError(f"the run has no checkpoint{aside if good else ' yet'}")
         wanted = max(candidates, key=commit_order)
     if wanted in catalog.damaged:
         raise _damaged(wanted, catalog.damaged[wanted])

@@ -23,6 +23,14 @@ Target = Annotated[
 CheckpointId = Annotated[str, typer.Argument(metavar="ID", help="From `traind checkpoints`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Wait = Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for the effect.")]
+Watch = Annotated[
+    bool, typer.Option("--watch", help="Show it every second, until the run is over.")
+]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")]
+Rank = Annotated[int | None, typer.Option(min=0, help="What this rank's code printed.")]
+Scale = Annotated[float | None, typer.Option(help="Multiply the schedule by this from now on.")]
+Release = Annotated[bool, typer.Option("--release", help="Also free the device.")]
+
 _WAIT_SECONDS = 600.0
 
 
@@ -38,13 +46,7 @@ def _command(
 
 
 @app.command()
-def status(
-    target: Target,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Show it every second, until the run is over.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+def status(target: Target, watch: Watch = False, as_json: AsJson = False) -> None:
     """Show the run's state, progress and last error.
 
     A run directory can be read with no daemon running: traind status runs/run
@@ -55,13 +57,7 @@ def status(
 
 
 @app.command()
-def logs(
-    target: Target,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing new lines.")
-    ] = False,
-    rank: Annotated[int | None, typer.Option(min=0, help="What this rank's code printed.")] = None,
-) -> None:
+def logs(target: Target, follow: Follow = False, rank: Rank = None) -> None:
     """Print the daemon's log, as in: traind logs -f runs/run"""
     from traind.cli.logs import show_logs
 
@@ -70,12 +66,7 @@ def logs(
 
 @app.command()
 def lr(
-    target: Target,
-    scale: Annotated[
-        float | None, typer.Option(help="Multiply the schedule by this from now on.")
-    ] = None,
-    wait: Wait = _WAIT_SECONDS,
-    as_json: AsJson = False,
+    target: Target, scale: Scale = None, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 ) -> None:
     """Show the learning rates that the next step will use, or scale them.
 
@@ -121,10 +112,7 @@ def checkpoints(target: Target, as_json: AsJson = False) -> None:
 
 @app.command()
 def pause(
-    target: Target,
-    release: Annotated[bool, typer.Option("--release", help="Also free the device.")] = False,
-    wait: Wait = _WAIT_SECONDS,
-    as_json: AsJson = False,
+    target: Target, release: Release = False, wait: Wait = _WAIT_SECONDS, as_json: AsJson = False
 ) -> None:
     """Pause after the current step, with a checkpoint. The pause survives a restart."""
     _command(target, as_json, wait, lambda client: client.pause(release=release, wait=wait))

@@ -226,9 +226,8 @@ class Catalog:
 
     def _was_pruned(self, identifier: str) -> bool:
         """By a running daemon, since this catalog's listing."""
-        has_manifest = self._key(identifier, _MANIFEST) in self._store.list(
-            checkpoint_folder(identifier)
-        )
+        keys = self._store.list(checkpoint_folder(identifier))
+        has_manifest = self._key(identifier, _MANIFEST) in keys
         return not has_manifest and identifier not in self._read_index()
 
     def _read_index(self) -> set[str]:

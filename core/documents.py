@@ -1,6 +1,7 @@
 """JSON documents in the store. Each carries the format version and its own checksum."""
 
 import json
+import re
 from typing import TypeVar
 
 import xxhash
@@ -38,6 +39,17 @@ def encode(document: BaseModel) -> bytes:
     members = {"format_version": FORMAT_VERSION, **document.model_dump()}
     rest = json.dumps(members, separators=(",", ":")).encode().removeprefix(b"{") + b"\n"
     return _header(rest) + rest
+
+
+def numbered_key(folder: str, number: int) -> str:
+    """Journal entries, history segments and leader's terms are stored under such keys."""
+    return f"{folder}/{number:010d}.json"
+
+
+def numbers_in(store: Store, folder: str) -> list[int]:
+    """The numbers of the documents in `folder`, in the order of their keys."""
+    matches = (re.fullmatch(rf"{folder}/(\d+)\.json", key) for key in store.list(folder))
+    return [int(match[1]) for match in matches if match]
 
 
 def read(store: Store, key: str, kind: type[Model]) -> Model:

@@ -26,11 +26,16 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
+def os_error(number: int, *path: str) -> OSError:
+    """The error that a system call would raise. Python picks the subclass by the number."""
+    return OSError(number, os.strerror(number), *path)
+
+
 def memory_file(name: str) -> int:
     """The descriptor of a new file that lives in memory, and has no path."""
     descriptor: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise os_error(ctypes.get_errno())
     return descriptor
 
 
@@ -45,10 +50,12 @@ def read_once(descriptor: int, start: int, buffer: memoryview) -> int:
     """Like `read_into`, for bytes that nobody will want again: it does not fill the cache."""
     if len(buffer) < _DIRECT_FROM_BYTES or start % mmap.PAGESIZE or _is_cached(descriptor, start):
         return read_into(descriptor, start, buffer)
+
+    def read(part: memoryview) -> int:
+        return os.preadv(descriptor, [part], start)
+
     if _is_aligned(buffer):
-        done = _past_the_cache(
-            descriptor, buffer, lambda part: os.preadv(descriptor, [part], start)
-        )
+        done = _past_the_cache(descriptor, buffer, read)
     else:
         if len(getattr(_thread, "bounce", b"")) < len(buffer):
             mapping = mmap.mmap(-1, len(buffer), mmap.MAP_PRIVATE)
@@ -56,9 +63,7 @@ def read_once(descriptor: int, start: int, buffer: memoryview) -> int:
                 mapping.madvise(mmap.MADV_HUGEPAGE)
             _thread.bounce = memoryview(mapping)
         bounce = _thread.bounce[: len(buffer)]
-        done = _past_the_cache(
-            descriptor, bounce, lambda part: os.preadv(descriptor, [part], start)
-        )
+        done = _past_the_cache(descriptor, bounce, read)
         ctypes.memmove(_address(buffer), _address(bounce), done)  # it releases the GIL
     return done + read_into(descriptor, start + done, buffer[done:])
 
@@ -147,7 +152,7 @@ def _link_if_absent(partial: Path, path: Path) -> None:
             raise
         # This file system has no hard links, so the check and the rename are two steps.
         if path.exists():
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+            raise os_error(errno.EEXIST) from None
         partial.replace(path)
 
 
@@ -157,9 +162,7 @@ def _make_folder(folder: Path) -> None:
         try:
             folder.mkdir(exist_ok=True)
         except FileExistsError:
-            raise NotADirectoryError(
-                errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder)
-            ) from None
+            raise os_error(errno.ENOTDIR, str(folder)) from None
         sync_folder(folder.parent)
 
 

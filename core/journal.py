@@ -5,7 +5,6 @@ replaced by another, and must not write again.
 """
 
 import contextlib
-import re
 import secrets
 from collections import deque
 from collections.abc import Iterable
@@ -26,7 +25,6 @@ from traind.core.store import Store
 
 FOLDER = "journal"
 _READERS = 8
-_KEY = re.compile(rf"{FOLDER}/(\d+)\.json")
 
 FailureKind = Literal[
     "config", "crash", "hang", "node", "checkpoint", "damage", "divergence", "storage"
@@ -176,21 +174,9 @@ class End(BaseModel):
     """The last checkpoint at that time."""
 
 
-Decision = (
-    Start
-    | Takeover
-    | UsesDevice
-    | Pause
-    | Resume
-    | AutoRollback
-    | Rollback
-    | LostEntries
-    | Rescale
-    | Evaluate
-    | Pin
-    | CommandEnded
-    | End
-)
+_OfDaemons = Start | Takeover | UsesDevice | LostEntries | End
+_OfSteering = Pause | Resume | AutoRollback | Rollback | Rescale | Evaluate | Pin | CommandEnded
+Decision = _OfDaemons | _OfSteering
 
 
 class Entry(BaseModel):
@@ -241,7 +227,7 @@ class Journal:
         self._abandoned: set[str] = set()
         self._takeovers: list[tuple[int, tuple[int, ...]]] = []
 
-        numbers = [int(match[1]) for match in map(_KEY.fullmatch, store.list(FOLDER)) if match]
+        numbers = documents.numbers_in(store, FOLDER)
         self.length = numbers[-1] if numbers else 0
         """The number of the last entry that is in the store."""
         self._last_found, self._wrote_last = self.length, False
@@ -390,4 +376,4 @@ class Journal:
 
 
 def _key(number: int) -> str:
-    return f"{FOLDER}/{number:010d}.json"
+    return documents.numbered_key(FOLDER, number)

@@ -61,17 +61,10 @@ class RunDirectory:
     @contextlib.contextmanager
     def locked(self, is_alone: bool = True) -> Iterator[None]:
         """Hold this node's lock. If no run comes to live here, leave no trace of the attempt."""
-        made = [
-            path
-            for path in (
-                self.token_file,
-                self.certificate_file,
-                self._lock_file,
-                self.node,
-                *self.node.parents,
-            )
-            if not path.exists() and is_alone  # other nodes may be using the token
-        ]
+        files = (self.token_file, self.certificate_file, self._lock_file)
+        # Among other nodes nothing is removed, since they may be using the token.
+        removable = (*files, self.node, *self.node.parents) if is_alone else ()
+        made = [path for path in removable if not path.exists()]
         try:
             self.node.mkdir(parents=True, exist_ok=True)
             lock = self._lock_file.open("ab")

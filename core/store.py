@@ -7,16 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from traind.core import files
 from traind.core.buckets.address import is_url, parse_address
-from traind.core.files import (
-    Bytes,
-    create_file,
-    is_partial,
-    read_into,
-    read_once,
-    sync_folder,
-    write_file,
-)
+from traind.core.files import Bytes
 
 T = TypeVar("T")
 
@@ -77,7 +70,7 @@ def with_retries(read: Callable[[], T], sleep: Callable[[float], None] = time.sl
 class FolderStore:
     def __init__(self, root: Path, reads_once: bool = False) -> None:
         """`reads_once`: no other process on this machine is about to read the same tensors."""
-        self._root, self._read = root, read_once if reads_once else read_into
+        self._root, self._read = root, files.read_once if reads_once else files.read_into
         self._has_existed = False
         self._refuse_if_vanished()
 
@@ -86,12 +79,12 @@ class FolderStore:
 
     def put(self, key: str, data: Bytes) -> None:
         self._refuse_if_vanished()
-        write_file(self._path(key), data)
+        files.write_file(self._path(key), data)
         self._has_existed = True
 
     def create(self, key: str, data: Bytes) -> None:
         self._refuse_if_vanished()
-        create_file(self._path(key), data)
+        files.create_file(self._path(key), data)
         self._has_existed = True
 
     def get(self, key: str) -> bytes:
@@ -108,7 +101,7 @@ class FolderStore:
         def read() -> dict[str, int]:
             sizes = {}
             for path in _files_below(self._path(folder)):
-                if not is_partial(path):
+                if not files.is_partial(path):
                     with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
                         sizes[path.relative_to(self._root).as_posix()] = path.stat().st_size
             return dict(sorted(sizes.items()))
@@ -120,7 +113,7 @@ class FolderStore:
 
     def discard_partial(self, folder: str) -> None:
         for path in _files_below(self._path(folder)):
-            if is_partial(path):
+            if files.is_partial(path):
                 path.unlink(missing_ok=True)
         for parent, _, _ in os.walk(self._path(folder), topdown=False):
             with contextlib.suppress(OSError):
@@ -140,7 +133,7 @@ class FolderStore:
             return
         folder = path.parent
         with contextlib.suppress(FileNotFoundError):  # another thread has removed it, empty
-            sync_folder(folder)
+            files.sync_folder(folder)
         with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
             while folder != self._root:
                 folder.rmdir()

@@ -67,9 +67,8 @@ class Daemon:
     @property
     def has_begun(self) -> bool:
         """Whether the run exists, as it does not after a start that was refused."""
-        return bool(
-            self.run.records.is_claimed if self.run else self.pulse and self.pulse.is_stored
-        )
+        is_stored = self.pulse is not None and self.pulse.is_stored
+        return self.run.records.is_claimed if self.run else is_stored
 
     @property
     def state(self) -> str:
@@ -84,11 +83,7 @@ class Daemon:
     def checkpoint(self, cause: str) -> None:
         if self.leader:
             self.leader.tell(WantsCheckpoint(cause))
-        elif (
-            self.run
-            and self._commands
-            and not (self.run.wishes.leaving or self.run.lifecycle.outcome)
-        ):
+        elif self.run and self._commands and not self.run.is_ending:
             log.info("%s: taking a checkpoint", cause)
             self._commands.checkpoint()
 
@@ -210,7 +205,7 @@ class Daemon:
 
 def _note_line(run: Run, record: logging.LogRecord) -> None:
     level = _LEVELS.get(record.levelno, "info")
-    run.records.events.add("log", run.training.progress.step, record.getMessage(), level)
+    run.records.events.add("log", run.step, record.getMessage(), level)
 
 
 async def _record_last_entries(run: Run) -> None:

@@ -25,7 +25,7 @@ class BufferGuard:
             for other in others
             if has_state(other) and not isinstance(other, nn.Module)
         ]
-        self._saved_extras: list[Any] = []
+        self._saved_extras: list[object] = []
         self._owners = list(root.named_modules())
         self._saved: list[tuple[str, nn.Module, str, torch.Tensor, torch.Tensor]] = []
 
@@ -63,8 +63,7 @@ class BufferGuard:
 
     def poisoned(self) -> str | None:
         """The name of a buffer that was finite when saved and no longer is."""
-        floats = self._floats()
-        spoilt = (
-            name for name, now, before in floats if before.isfinite().all() > now.isfinite().all()
-        )
-        return next(spoilt, None)
+        for name, now, before in self._floats():
+            if before.isfinite().all() > now.isfinite().all():
+                return name
+        return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from traind.core.config.reader import KeyPath
 from traind.state.codec import dtype_name
@@ -21,7 +22,7 @@ class StepMistake(Exception):
 
 @dataclass(frozen=True)
 class Step:
-    call: Callable[[Any, MicroBatch], Any]
+    call: Callable[[nn.Module, MicroBatch], object]
     key: KeyPath
     """The config key that an error names."""
     loss: str = "loss"
@@ -38,7 +39,7 @@ class Steps:
     """What was built for them, by component name. It may have state and parameters."""
 
 
-def outline(data: Any) -> str:
+def outline(data: object) -> str:
     """The types and shapes in a batch, such as `[float32[8, 4], int64[8]]`."""
     if isinstance(data, torch.Tensor):
         return dtype_name(data.dtype) + ("" if data.is_nested else str(list(data.shape)))
@@ -49,7 +50,7 @@ def outline(data: Any) -> str:
     return type(data).__name__
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     size = f" of {len(value)}" if isinstance(value, list | tuple) else ""

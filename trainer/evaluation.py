@@ -94,9 +94,8 @@ def _one_pass(
 
 
 def _forward(job: Job, split: str, batch: MicroBatch, model: nn.Module) -> list[Output]:
-    seed_at(
-        job.settings.seed, "evaluate" if split == "val" else f"evaluate {split}", batch.position
-    )
+    purpose = "evaluate" if split == "val" else f"evaluate {split}"
+    seed_at(job.settings.seed, purpose, batch.position)
     return [job.task(step, batch, model) for step in job.task.steps.evaluate]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,10 +69,9 @@ def evaluate_job(
     """With no checkpoint, the weights are those of `init_from`. No optimizer is built."""
     group, device = Group(), set_up_process(config, 0)
     data = build_data(config, group, device)
+    build = functools.partial(build_job, config, group, device, data, for_training=False)
     if saved:
-        job = build_job(
-            config, group, device, data, copy.deepcopy(saved.progress), for_training=False
-        )
+        job = build(copy.deepcopy(saved.progress))
         job.begin(splits[0])
         wanted = {n for n in job.registry.names if n.partition(".")[0] not in _FOR_TRAINING_ONLY}
         to = job.registry.destinations(Reserve(), device)
@@ -83,9 +83,7 @@ def evaluate_job(
     else:
         notes: list[str] = []
         init = Init(config, group, notes)
-        job = build_job(
-            config, group, device, data, Progress(), init.load_weights, for_training=False
-        )
+        job = build(Progress(), init.load_weights)
         job.begin(splits[0])
         print(*notes, sep="\n", end="\n" if notes else "")
     metrics: dict[str, float] = {}

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -37,15 +36,7 @@ class Tally:
 
     def values(self, name: str) -> list[Number]:
         """One that has no weight counts as 0: a mean over nothing is NaN, and no fault."""
-        return [
-            torch.where(weight != 0, value, 0.0)
-            if isinstance(weight, torch.Tensor)
-            else value
-            if weight
-            else 0.0
-            for own, value, weight in self._entries
-            if own == name
-        ]
+        return [_counted(value, weight) for own, value, weight in self._entries if own == name]
 
     @property
     def numbers(self) -> list[Number]:
@@ -60,6 +51,12 @@ class Tally:
             for (name, *_), value, weight in entries
             if weight or math.isfinite(value)
         )
+
+
+def _counted(value: Number, weight: Number) -> Number:
+    if isinstance(weight, torch.Tensor):  # looking at it would make the host wait for a GPU
+        return torch.where(weight != 0, value, 0.0)
+    return value if weight else 0.0
 
 
 def merge(parts: Iterable[Sums]) -> Sums:
@@ -94,8 +91,8 @@ class EpochMeans:
         sums, self._sums = self._sums, {}
         return means(sums, "epoch")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Sums]:
         return {"sums": self._sums}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Sums]) -> None:
         self._sums = state["sums"]

@@ -32,14 +32,11 @@ BULK = Patience(request=120, retries=15, silence=120, retry_window=20, longest_b
 
 def make_client(address: BucketAddress, patience: Patience) -> Client:
     kind: type[Client]
+    endpoint, account = address.options.get("endpoint"), address.options.get("account")
     if address.scheme == "gs":
-        kind, config = GCSStore, {"base_url": address.options.get("endpoint")}
+        kind, config = GCSStore, {"base_url": endpoint}
     elif address.scheme == "az":
-        kind = AzureStore
-        config = {
-            "endpoint": address.options.get("endpoint"),
-            "account_name": address.options.get("account"),
-        }
+        kind, config = AzureStore, {"endpoint": endpoint, "account_name": account}
     else:
         kind, config = S3Store, _s3_config(address)
     http: dict[str, Any] = {

@@ -116,6 +116,5 @@ if __name__ == "__main__":
     process.die_with_parent(parent)
     process.set_name("traind-reader")
     with contextlib.suppress(EOFError, ConnectionError):
-        _serve(
-            sys.argv[1], Channel(channel_descriptor), memoryview(mmap.mmap(window_descriptor, 0))
-        )
+        shared = memoryview(mmap.mmap(window_descriptor, 0))
+        _serve(sys.argv[1], Channel(channel_descriptor), shared)

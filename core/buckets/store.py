@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import logging
-import os
 import secrets
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from traind.core.buckets.address import BucketAddress
 from traind.core.buckets.clients import BULK, QUICK, Client, make_client
 from traind.core.buckets.errors import RequestError, describe
-from traind.core.files import Bytes
+from traind.core.files import Bytes, os_error
 
 if TYPE_CHECKING:
     from traind.core.buckets.uploads import Uploads
@@ -75,7 +74,7 @@ class ObjectStore:
             if found == tag:
                 return
             if found is not None:  # else S3 refused it for a rival's write, which then failed
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.location(key))
+                raise os_error(errno.EEXIST, self.location(key))
         raise RequestError(f"{self.location(key)}: the store neither creates it nor has it")
 
     @functools.cached_property
@@ -114,9 +113,8 @@ class ObjectStore:
             # Any web page parses as an empty listing. Only a store says that a key is missing.
             with contextlib.suppress(FileNotFoundError):
                 self.get(f"{folder}/{_NEVER_WRITTEN}".lstrip("/"))
-                raise RequestError(
-                    f"{self.location()}: the endpoint does not answer as a store does"
-                )
+                cause = "the endpoint does not answer as a store does"
+                raise RequestError(f"{self.location()}: {cause}")
         root = f"{self._address.path}/"
         sizes = {meta["path"].removeprefix(root): meta["size"] for meta in found}
         sizes.pop(folder, None)  # the marker that some tools make for a folder
@@ -189,8 +187,7 @@ class ObjectStore:
         except (BaseError, OSError, NotImplementedError) as error:
             failure = describe(error, self._address.url_of(key))
             if failure.status == 404 and failure.code in _NO_SUCH_OBJECT:
-                where = self.location(key)
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), where) from None
+                raise os_error(errno.ENOENT, self.location(key)) from None
             raise failure from None
 
 

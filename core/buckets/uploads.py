@@ -42,9 +42,8 @@ class Uploads:
     def _abort(self, prefix: str) -> None:
         self._client = client = self._client or self._connect()
         bucket = self._address.bucket
-        pages = client.get_paginator("list_multipart_uploads").paginate(
-            Bucket=bucket, Prefix=prefix
-        )
+        paginator = client.get_paginator("list_multipart_uploads")
+        pages = paginator.paginate(Bucket=bucket, Prefix=prefix)
         for upload in [upload for page in pages for upload in page.get("Uploads", [])]:
             if upload["Key"].startswith(prefix):  # a server that ignores it must not harm others
                 with contextlib.suppress(client.exceptions.NoSuchUpload):

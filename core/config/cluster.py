@@ -5,14 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
-from traind.core.config.values import (
-    NotNegative,
-    Patterns,
-    Positive,
-    PositiveCount,
-    Section,
-    Text,
-)
+from traind.core.config.values import NotNegative, Patterns, Positive, PositiveCount, Section, Text
 
 
 def node_range(value: object) -> tuple[int, int]:
@@ -23,7 +16,7 @@ def node_range(value: object) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _is_node_range(value: Any) -> Any:
+def _is_node_range(value: object) -> object:
     if value is not None:
         node_range(value)
     return value

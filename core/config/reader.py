@@ -15,6 +15,7 @@ from traind.core.errors import UsageError
 
 NO_BREAK_SPACE = "found a no-break space, as web pages have; type a plain space in its place"
 KeyPath = tuple[str | int, ...]
+_Entries = dict[str | int, tuple[yaml.Node, yaml.Node]]
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
@@ -40,7 +41,7 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def parse_scalar(text: str) -> Any:
+def parse_scalar(text: str) -> str | int | float | None:
     """Read an unquoted value. Unlike in YAML 1.1, `1e-3` is a number, `010` is ten, `2:4` text."""
     if _INTEGER.fullmatch(text):
         return int(text)
@@ -159,7 +160,7 @@ def _split_numbers(node: yaml.Node) -> Iterator[tuple[yaml.Node, str]]:
 class _Loader(yaml.BaseLoader):
     """Leaves the type of unquoted values to `parse_scalar`."""
 
-    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+    def resolve(self, kind: type, value: object, implicit: Any) -> str:
         if kind is yaml.ScalarNode:
             return "unquoted" if implicit[0] else _TAG + "str"
         return _TAG + ("seq" if kind is yaml.SequenceNode else "map")
@@ -196,9 +197,8 @@ class _Converter:
         if isinstance(node, yaml.ScalarNode):
             if node.tag == _TAG + "str":
                 # JSON escapes an emoji as two halves, which YAML does not put together.
-                return node.value.encode("utf-16", "surrogatepass").decode(
-                    "utf-16", "surrogatepass"
-                )
+                halves = node.value.encode("utf-16", "surrogatepass")
+                return halves.decode("utf-16", "surrogatepass")
             if _DECIMAL_COMMA.fullmatch(node.value):
                 raise self._comma_error(node, path, node.value, "if it is text, put it in quotes")
             try:
@@ -211,16 +211,14 @@ class _Converter:
                 return float(value)
         raise self._error(node, f"{dotted(path)}: the tag {node.tag} is not supported here")
 
-    def _entries(
-        self, node: yaml.Node, path: KeyPath, depth: int
-    ) -> dict[str | int, tuple[yaml.Node, yaml.Node]]:
+    def _entries(self, node: yaml.Node, path: KeyPath, depth: int) -> _Entries:
         """A mapping's key and value nodes, with `<<` merged in."""
         self._count(node, depth)
         if not isinstance(node, yaml.MappingNode):
             raise self._error(node, f"{dotted(path)}: only a mapping can be merged with <<")
         self._refuse_split_numbers(node, path, "if it is text, put it in quotes")
-        merged: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
-        own: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
+        merged: _Entries = {}
+        own: _Entries = {}
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._error(key_node, f"{dotted(path)}: a key must be a name or a number")
@@ -244,12 +242,10 @@ class _Converter:
         for left, typed in _split_numbers(node):
             raise self._comma_error(left, path, typed, otherwise)
 
-    def _comma_error(
-        self, node: yaml.Node, path: KeyPath, typed: str, otherwise: str
-    ) -> UsageError:
+    def _comma_error(self, node: yaml.Node, path: KeyPath, typed: str, hint: str) -> UsageError:
         cause = (
             f"{typed} has a decimal comma; write the decimal point as a dot "
-            f"({typed.replace(',', '.')}) and thousands as 1_000; {otherwise}"
+            f"({typed.replace(',', '.')}) and thousands as 1_000; {hint}"
         )
         return self._error(node, f"{dotted(path)}: {cause}" if path else cause)
 

@@ -29,13 +29,13 @@ def map_leaves(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath 
     return change(path, value)
 
 
-def names_in(value: Any) -> list[str]:
+def names_in(value: object) -> list[str]:
     if not isinstance(value, str):
         return []
     return [name for escaped, name in _REFERENCE.findall(value) if not escaped]
 
 
-def substitute(text: str, values: Mapping[str, Any]) -> Any:
+def substitute(text: str, values: Mapping[str, object]) -> object:
     """Fill in the references that `values` has. One that stands alone keeps its value's type."""
     alone = _REFERENCE.fullmatch(text)
     if alone and not alone[1] and alone[2] in values:

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: object) -> object:
     """Let `1e5` stand for a count."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -25,7 +25,7 @@ def _has_target(spec: dict[str, Any]) -> dict[str, Any]:
     return spec
 
 
-def _name_or_target(value: Any) -> Any:
+def _name_or_target(value: object) -> object:
     if isinstance(value, dict):
         return _has_target(value)
     if value is None or isinstance(value, str):
@@ -41,7 +41,7 @@ def _is_regex(pattern: str) -> str:
     return pattern
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -69,5 +69,5 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_means_defaults(cls, value: Any) -> Any:
+    def _empty_means_defaults(cls, value: object) -> object:
         return {} if value is None else value

@@ -87,10 +87,8 @@ class Election:
 
     async def _stand(self, number: int) -> Lead | None:
         identity, listener = self._identity, listen(self._identity.address)
-        port = listener.getsockname()[1]
-        term = Term(
-            daemon=secrets.token_hex(8), node=identity.name, address=identity.address, port=port
-        )
+        daemon, port = secrets.token_hex(8), listener.getsockname()[1]
+        term = Term(daemon=daemon, node=identity.name, address=identity.address, port=port)
         lease, is_taken = Lease(self._store, number, term), False
         try:
             is_taken = await asyncio.to_thread(lease.take)

@@ -62,10 +62,9 @@ class Follower:
     async def _join(self) -> None:
         identity, config = self._node.identity, self._node.config
         ranks, settings = config.settings.cluster.ranks_per_node, p.shared_settings(config)
+        request = p.Join(identity.name, identity.order, ranks, __version__, settings)
         try:
-            await self.leader.ask(
-                p.Join(identity.name, identity.order, ranks, __version__, settings)
-            )
+            await self.leader.ask(request)
         except ChildDied as error:
             if self.leader.is_lost:
                 return

@@ -4,7 +4,6 @@ Terms are numbered, and each is created only if absent. Its holder keeps rewriti
 that on their own clocks, so clocks need not agree.
 """
 
-import re
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -15,7 +14,6 @@ from traind.core.journal import FencedError, Outcome
 from traind.core.store import Store
 
 _FOLDER = "leader"
-_KEY = re.compile(rf"{_FOLDER}/(\d+)\.json")
 _REFUSED_SHARE = 0.25
 
 
@@ -33,7 +31,7 @@ class Term(BaseModel):
 
 def newest_term(store: Store) -> tuple[int, Term | None]:
     """Its number, which is 0 if there is none, and the term if it can be read."""
-    number = max(_numbers(store), default=0)
+    number = max(documents.numbers_in(store, _FOLDER), default=0)
     try:
         return number, documents.read(store, _key(number), Term) if number else None
     except DamageError:
@@ -52,7 +50,7 @@ class Lease:
             self.check()  # a node that slept may have made a number again that was long removed
         except (FileExistsError, FencedError):
             return False
-        for number in _numbers(self._store):
+        for number in documents.numbers_in(self._store, _FOLDER):
             if number < self._number - 1:
                 self._store.delete(_key(number))
         return True
@@ -63,7 +61,7 @@ class Lease:
         self._store.put(_key(self._number), documents.encode(self.term))
 
     def check(self) -> None:
-        if max(_numbers(self._store), default=0) > self._number:
+        if max(documents.numbers_in(self._store, _FOLDER), default=0) > self._number:
             raise FencedError("another node has become the leader")
 
 
@@ -89,9 +87,5 @@ class FailureDetector:
         return is_dead or now - self._stranded_since >= self.timeout
 
 
-def _numbers(store: Store) -> list[int]:
-    return [int(match[1]) for match in map(_KEY.fullmatch, store.list(_FOLDER)) if match]
-
-
 def _key(number: int) -> str:
-    return f"{_FOLDER}/{number:010d}.json"
+    return documents.numbered_key(_FOLDER, number)

@@ -151,9 +151,8 @@ class History:
         while True:
             backlog = Backlog(self._last_sealed, dict(self._sealed.copy()))
             with contextlib.suppress(BehindError):
-                return await asyncio.wrap_future(
-                    self._thread.submit(self._cache.ask, backlog, prepare())
-                )
+                answer = self._thread.submit(self._cache.ask, backlog, prepare())
+                return await asyncio.wrap_future(answer)
 
     def _warm(self, backlog: Backlog) -> None:
         """Catch up before anyone asks. If the store fails now, the next query will report it."""

@@ -11,15 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 import xxhash
 
-from traind.daemon.history.thinning import (
-    EXTREMES,
-    POINT,
-    Indices,
-    Points,
-    longest_summary,
-    summarize,
-    thin,
-)
+from traind.daemon.history import thinning
+from traind.daemon.history.thinning import EXTREMES, POINT, Indices, Points, thin
 
 SCHEMA = """
 CREATE TABLE metrics (name TEXT PRIMARY KEY, count INTEGER, last_step INTEGER);
@@ -66,7 +59,7 @@ class Levels:
                 break
             size = _STRETCH[level] // _STRETCH[level - 1] * _KEPT[level - 1]
             below = self._read(level - 1, start * size, stop * size)
-            self._write(level, start * EXTREMES, summarize(below, size))
+            self._write(level, start * EXTREMES, thinning.summarize(below, size))
         self._set_count(after, int(points["step"][-1]))
 
     def rewind(self, step: int, segment: int) -> None:
@@ -95,7 +88,7 @@ class Levels:
 
     def thinned(self, start: int, stop: int, tail: Points, limit: int) -> Points:
         """At most `limit` of the points from `start` to `stop` and the `tail` that follows them."""
-        longest = longest_summary(stop - start + len(tail), limit)
+        longest = thinning.longest_summary(stop - start + len(tail), limit)
         top = bisect.bisect_right(_STRETCH, longest) - 1
         second = min(start + 1, stop)
         last = max(second, stop - 1)

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -17,7 +16,6 @@ from traind.core.store import Store
 from traind.daemon.history.thinning import POINT, Points
 
 _FOLDER = "history"
-_KEY = re.compile(rf"{_FOLDER}/(\d+)\.json")
 
 
 @dataclass
@@ -26,10 +24,8 @@ class Series:
     values: list[float] = field(default_factory=list)
 
     def between(self, after: float, through: float) -> "Series":
-        part = slice(
-            bisect.bisect_right(self.steps, after), bisect.bisect_right(self.steps, through)
-        )
-        return Series(self.steps[part], self.values[part])
+        start, stop = (bisect.bisect_right(self.steps, step) for step in (after, through))
+        return Series(self.steps[start:stop], self.values[start:stop])
 
     def add(self, step: int, value: float) -> None:
         if self.steps and self.steps[-1] == step:
@@ -60,12 +56,11 @@ class Segment(BaseModel):
 
 
 def segment_key(number: int) -> str:
-    return f"{_FOLDER}/{number:010d}.json"
+    return documents.numbered_key(_FOLDER, number)
 
 
 def last_segment(store: Store) -> int:
-    matches = map(_KEY.fullmatch, store.list(_FOLDER))
-    return max((int(match[1]) for match in matches if match), default=0)
+    return max(documents.numbers_in(store, _FOLDER), default=0)
 
 
 def points_as_of(

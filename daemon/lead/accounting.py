@@ -82,7 +82,6 @@ class Throughput:
         """Steps and samples a second."""
         if len(self._marks) < 2:
             return None
-        seconds, steps, samples = (
-            b - a for a, b in zip(self._marks[0], self._marks[-1], strict=True)
-        )
+        first, last = self._marks[0], self._marks[-1]
+        seconds, steps, samples = (b - a for a, b in zip(first, last, strict=True))
         return (steps / seconds, samples / seconds) if seconds > 0 else None

@@ -120,7 +120,6 @@ class BetweenAttempts:
         elif ranks and sum(member.ranks for member in roster.members) < ranks:
             text = f"waiting for nodes: the stream's position is that of {ranks} ranks"
         if text and text != self._said:
-            log.info(
-                "%s. They find each other through %s", text, self._run.records.store.location()
-            )
+            store = self._run.records.store
+            log.info("%s. They find each other through %s", text, store.location())
         self._said = text

@@ -31,11 +31,11 @@ Saving = asyncio.Task[Checkpoint]
 
 
 class SaveError(TraindError):
-    pass
+    """A snapshot could not be made a checkpoint. A later one may succeed."""
 
 
 class PoisonedError(SaveError):
-    pass
+    """The snapshot holds weights that are not finite, so trying again cannot help."""
 
 
 class Checkpointer:
@@ -90,9 +90,8 @@ class Checkpointer:
     async def _save(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
         try:
             async with self._turn:
-                checkpoint = await self._existing(staged, scale) or await self._persist(
-                    staged, reason, scale
-                )
+                existing = await self._existing(staged, scale)
+                checkpoint = existing or await self._persist(staged, reason, scale)
         except SaveError as error:
             message = f"the checkpoint of step {staged.progress.step} failed: {error}"
             poisoned = isinstance(error, PoisonedError)
@@ -112,7 +111,7 @@ class Checkpointer:
 
     async def _existing(self, staged: Staged, scale: float) -> Checkpoint | None:
         """The newest checkpoint, if it has this very state, as it does when a run is paused."""
-        newest, store = self._records.catalog.newest, self._records.store
+        records, newest, store = self._records, self._records.catalog.newest, self._records.store
         if (
             newest is None
             or newest.progress.mark != staged.progress.mark
@@ -122,18 +121,15 @@ class Checkpointer:
         ):
             return None
         try:
-            await self._records.in_thread(
-                lambda: verify_sizes(store, read_manifest(store, newest.id))
-            )
+            await records.in_thread(lambda: verify_sizes(store, read_manifest(store, newest.id)))
         except (DamageError, OSError):
             return None
         return newest
 
     async def _persist(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
         """Write and commit, with retries, and then prune."""
-        delays = list(
-            _PATIENT_RETRY_SECONDS if reason in ("best", "milestone") else _QUICK_RETRY_SECONDS
-        )
+        is_irreplaceable = reason in ("best", "milestone")
+        delays = list(_PATIENT_RETRY_SECONDS if is_irreplaceable else _QUICK_RETRY_SECONDS)
         while True:
             try:
                 checkpoint = await self._write_and_commit(staged, reason, scale)
@@ -163,10 +159,8 @@ class Checkpointer:
         self._serial += 1
         identifier = checkpoint_id(records.generation, self._serial)
         offers = await records.in_thread(lambda: self._reuse.offers(self._kept(staged.progress)))
-        shards = []
-        for written in await ask_all(
-            self._run.roster.active, Write(identifier, staged.slot, offers, reason == "final")
-        ):
+        request, shards = Write(identifier, staged.slot, offers, reason == "final"), []
+        for written in await ask_all(self._run.roster.active, request):
             if isinstance(written, WriteFailed):
                 raise (PoisonedError if written.poisoned else SaveError)(written.cause)
             assert isinstance(written, Written)
@@ -233,8 +227,7 @@ class Checkpointer:
                 await self._records.in_thread(self._records.sweep)
                 await self._records.in_thread(self._records.events.flush)
             except OSError as error:
-                self._run.lifecycle.note_failure(
-                    "storage", f"cannot remove old checkpoints: {error}"
-                )
+                message = f"cannot remove old checkpoints: {error}"
+                self._run.lifecycle.note_failure("storage", message)
             except FencedError as error:
                 self._run.wishes.abort(error)

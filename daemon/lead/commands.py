@@ -26,6 +26,9 @@ class _Effect(NamedTuple):
     """The one that has the run's state after the command."""
 
 
+_Work = Coroutine[object, None, _Effect]
+
+
 class Commands:
     def __init__(self, run: Run, orders: Orders) -> None:
         self._run, self._orders = run, orders
@@ -45,9 +48,8 @@ class Commands:
 
     def checkpoint(self) -> Command:
         self._refuse_if_ending("take a checkpoint")
-        return self._start(
-            "checkpoint", self._checkpointed(self._orders.issue("snapshot", "request"))
-        )
+        order = self._orders.issue("snapshot", "request")
+        return self._start("checkpoint", self._checkpointed(order))
 
     def pause(self, release: bool) -> Command:
         self._refuse_if_ending("pause")
@@ -55,7 +57,7 @@ class Commands:
         if records.journal.pause is None or (release and not self._run.wishes.is_released):
             log.info("pausing" + (" and freeing the device" if release else ""))
             records.record(Pause(release=release))
-        self._orders.overtake(self._run.training.progress.step)
+        self._orders.overtake(self._run.step)
         return self._start("pause", self._paused(self._orders.issue("pause", "pause")))
 
     def resume(self) -> Command:
@@ -64,7 +66,7 @@ class Commands:
             return self._start("resume", self._resumed(None))
         log.info("resuming")
         self._run.records.record(Resume())
-        self._orders.overtake(self._run.training.progress.step)
+        self._orders.overtake(self._run.step)
         return self._start("resume", self._resumed(self._orders.issue("resume")))
 
     def stop(self) -> Command:
@@ -78,9 +80,8 @@ class Commands:
 
     def scale_lr(self, scale: float) -> Command:
         self._refuse_if_ending("scale the learning rate")
-        return self._start(
-            "lr", self._obeyed(self._orders.issue("scale", scale=scale)), scale=scale
-        )
+        order = self._orders.issue("scale", scale=scale)
+        return self._start("lr", self._obeyed(order), scale=scale)
 
     def evaluate(self) -> Command:
         self._refuse_if_ending("evaluate")
@@ -120,14 +121,12 @@ class Commands:
             await asyncio.wait(tasks)
 
     def _refuse_if_ending(self, verb: str) -> None:
-        if self._run.wishes.leaving or self._run.lifecycle.outcome:
+        if self._run.is_ending:
             raise ConflictError(f"cannot {verb}: the run is {self._run.lifecycle.state}")
         if len(self._tasks) >= _MOST_PENDING and verb != "stop":
             raise BusyError(f"cannot {verb}: {_MOST_PENDING} commands are pending")
 
-    def _start(
-        self, kind: CommandKind, effect: Coroutine[Any, Any, _Effect], **about: Any
-    ) -> Command:
+    def _start(self, kind: CommandKind, effect: _Work, **about: Any) -> Command:
         command = Command(id=secrets.token_hex(8), kind=kind, time=now(), **about)
         self._known[command.id] = command
         if len(self._known) > _KEPT_COMMANDS:
@@ -136,7 +135,7 @@ class Commands:
         self._run.wakeup.wake()
         return command
 
-    async def _follow(self, command: Command, effect: Coroutine[Any, Any, _Effect]) -> None:
+    async def _follow(self, command: Command, effect: _Work) -> None:
         result = command.model_copy()
         try:
             try:
@@ -156,9 +155,7 @@ class Commands:
         about = command.checkpoint or command.scale
         text = f"{command.kind} {about}" if about else command.kind
         if command.error:
-            records.events.add(
-                "command", run.training.progress.step, f"{text}: {command.error}", "warning"
-            )
+            records.events.add("command", run.step, f"{text}: {command.error}", "warning")
         else:
             records.events.add("command", command.step or 0, text)
             if command.kind in ("lr", "pin", "unpin"):
@@ -199,11 +196,8 @@ class Commands:
 
     async def _saved(self, order: asyncio.Future[Answer]) -> _Effect:
         answer = await order
-        saved = (
-            await asyncio.shield(answer.saving)
-            if answer.saving
-            else self._run.records.catalog.newest
-        )
+        catalog = self._run.records.catalog
+        saved = await asyncio.shield(answer.saving) if answer.saving else catalog.newest
         return _Effect(answer.step, saved.id if saved else None)
 
     async def _paused(self, order: asyncio.Future[Answer]) -> _Effect:
@@ -220,7 +214,7 @@ class Commands:
     async def _resumed(self, order: asyncio.Future[Answer] | None) -> _Effect:
         if self._run.records.is_claimed:  # also when repeated: the first may not have been recorded
             await self._make_durable()
-        return _Effect((await order).step if order else self._run.training.progress.step)
+        return _Effect((await order).step if order else self._run.step)
 
     async def _stopped(self) -> _Effect:
         run = self._run

@@ -18,6 +18,5 @@ async def is_intact(run: Run, checkpoint: Checkpoint) -> bool:
 
 async def note_damage(run: Run, identifier: str, cause: str) -> None:
     await run.records.in_thread(lambda: run.records.catalog.found_damaged(identifier, cause))
-    run.lifecycle.note_failure(
-        "damage", f"checkpoint {identifier} is damaged, and is not used: {cause}"
-    )
+    message = f"checkpoint {identifier} is damaged, and is not used: {cause}"
+    run.lifecycle.note_failure("damage", message)

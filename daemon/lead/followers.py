@@ -62,13 +62,12 @@ class Followers:
                 await asyncio.wait_for(self._renew(outcome=outcome, code=code), _RELEASE_SECONDS)
             last = p.Dismissal(outcome, code)
             # The others go on without a leader that is preempted, unless they are leaving too.
-            await asyncio.gather(
-                *(
-                    peer.part_with(last)
-                    for peer, member in self._peers.items()
-                    if outcome != "preempted" or (member and member.leaving_since is not None)
-                )
-            )
+            going = [
+                peer
+                for peer, member in self._peers.items()
+                if outcome != "preempted" or (member and member.leaving_since is not None)
+            ]
+            await asyncio.gather(*(peer.part_with(last) for peer in going))
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
@@ -126,9 +125,8 @@ class Followers:
             self._keep(asyncio.create_task(peer.part_with(last)))
 
         peer.rename(request.name)
-        self._peers[peer] = member = Member(
-            request.name, request.order, request.ranks, peer.ask, dismiss
-        )
+        member = Member(request.name, request.order, request.ranks, peer.ask, dismiss)
+        self._peers[peer] = member
         self._run.roster.add(member)
         log.info("node %s has joined", member.name)
         return None

@@ -8,14 +8,7 @@ from collections.abc import Mapping
 from traind.core.errors import TraindError
 from traind.core.journal import Evaluate, FencedError, Rescale
 from traind.core.manifest import STREAM_READERS, Reason
-from traind.core.messages import (
-    STAGING_ACTIONS,
-    Copied,
-    FromCheckpoint,
-    FromMemory,
-    Order,
-    Staged,
-)
+from traind.core.messages import STAGING_ACTIONS, Copied, FromCheckpoint, FromMemory, Order, Staged
 from traind.core.steering import Place
 from traind.daemon.cluster.roster import Member
 from traind.daemon.lead.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
@@ -44,9 +37,8 @@ class Leader:
         settings = run.config.settings
         self.slots = Slots()
         self.orders = Orders()
-        self.clock = SnapshotClock(
-            settings.checkpoint.interval_seconds, settings.recovery.snapshot_share, time.monotonic()
-        )
+        interval, share = settings.checkpoint.interval_seconds, settings.recovery.snapshot_share
+        self.clock = SnapshotClock(interval, share, time.monotonic())
         self.checkpointer = Checkpointer(run, self.slots)
         self._slots_are_sized = False
         self._flush_soon = asyncio.Event()
@@ -127,10 +119,8 @@ class Leader:
         After an orderly drain its write is under way already, and nothing is written twice. If the
         ranks died first, this writes what they last staged. It retries for half of the grace time.
         """
-        give_up_at = (
-            time.monotonic()
-            + (self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2
-        )
+        grace = self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS
+        give_up_at = time.monotonic() + grace / 2
         while True:
             await self.checkpointer.settle()
             try:
@@ -139,10 +129,8 @@ class Leader:
                     await self.checkpointer.settle()
                 return None
             except (SaveError, FencedError) as error:
-                is_hopeless = (
-                    isinstance(error, PoisonedError | FencedError) or self._run.roster.lost
-                )
-                if is_hopeless or time.monotonic() > give_up_at:
+                is_hopeless = isinstance(error, PoisonedError | FencedError)
+                if is_hopeless or self._run.roster.lost or time.monotonic() > give_up_at:
                     return error
                 await asyncio.sleep(0.5)
 

@@ -5,33 +5,20 @@ from traind.daemon.records.status import NodeRecord, Rates, Status, Worker, stat
 
 
 def live_status(run: Run) -> Status:
-    totals = run.lifecycle.goodput.totals()
-    status = status_of(
-        run.records,
-        run.lifecycle.state,
-        run.training.progress,
-        run.lifecycle.restarts,
-        totals,
-        run.lifecycle.last_error,
-    )
-    roster = run.roster
-    hosts = [member.name for member in roster.active for _ in range(member.ranks)]
+    lifecycle, training, roster = run.lifecycle, run.training, run.roster
+    progress, totals, error = training.progress, lifecycle.goodput.totals(), lifecycle.last_error
+    status = status_of(run.records, lifecycle.state, progress, lifecycle.restarts, totals, error)
     status.workers = [
-        Worker(rank=rank, host=hosts[rank], pid=pid)
-        for rank, pid in sorted(run.training.workers.items())
+        Worker(rank=rank, host=roster.host_of(rank).name, pid=pid)
+        for rank, pid in sorted(training.workers.items())
     ]
+    at_work = roster.active if training.workers else []
     status.nodes = [
-        NodeRecord(
-            name=m.name,
-            leads=m is roster.own,
-            trains=bool(run.training.workers) and m in roster.active,
-        )
-        for m in roster.members
+        NodeRecord(name=member.name, leads=member is roster.own, trains=member in at_work)
+        for member in roster.members
     ]
-    if run.lifecycle.state == "running" and (rates := run.training.throughput.rates()):
+    if lifecycle.state == "running" and (rates := training.throughput.rates()):
         status.throughput = Rates(steps_per_second=rates[0], samples_per_second=rates[1])
-        if run.training.progress.total_steps:
-            status.eta_seconds = (
-                max(0, run.training.progress.total_steps - run.training.progress.step) / rates[0]
-            )
+        if progress.total_steps:
+            status.eta_seconds = max(0, progress.total_steps - progress.step) / rates[0]
     return status

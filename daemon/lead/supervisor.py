@@ -189,7 +189,7 @@ class Supervisor:
         run.lifecycle.note_failure(kind, broke.message, broke.rank, broke.traceback)
         if run.wishes.leaving:
             return
-        delay = self._restarts.delay(run.training.progress.step)
+        delay = self._restarts.delay(run.step)
         if delay is None:
             count = self._restarts.without_progress
             raise TraindError(f"{broke.message} ({count} restarts made no progress)")

@@ -84,9 +84,8 @@ class ReplyLink(Link[Sent, Received]):
     def __init__(self, child: str) -> None:
         self._replies: asyncio.Queue[Received | ChildDied] = asyncio.Queue()
         super().__init__(self._replies.put_nowait)
-        self.closed.add_done_callback(
-            lambda _: self._replies.put_nowait(ChildDied(f"{child} died"))
-        )
+        death = ChildDied(f"{child} died")
+        self.closed.add_done_callback(lambda _: self._replies.put_nowait(death))
 
     async def reply(self) -> Received:
         reply = await self._replies.get()

@@ -47,9 +47,8 @@ class Ranks:
         for link, stacks, output, buffers in zip(
             self._links, self._stack_files.values(), self._outputs, self._buffers, strict=True
         ):
-            descriptors += m.RankFiles(
-                link.child_descriptor, stacks, output.child_end, buffers
-            ).pack()
+            files = m.RankFiles(link.child_descriptor, stacks, output.child_end, buffers)
+            descriptors += files.pack()
         try:
             self._group = await forker.fork(launch, descriptors)
         finally:

@@ -4,15 +4,8 @@ import asyncio
 import secrets
 from pathlib import Path
 
+from traind.core import errors
 from traind.core.catalog import Checkpoint, commit_order, verify_checkpoint
-from traind.core.errors import (
-    ConflictError,
-    DamageError,
-    NotFoundError,
-    StoreError,
-    TraindError,
-    UsageError,
-)
 from traind.core.journal import Command, CommandEnded, CommandKind, End, Pin, Rollback, now
 from traind.daemon.history.segments import points_as_of
 from traind.daemon.records.opening import read_records, run_apart
@@ -24,7 +17,7 @@ def find_checkpoint(records: Records, identifier: str) -> Checkpoint:
     if found := next((each for each in checkpoints if each.id == identifier), None):
         return found
     kept = ", ".join(each.id for each in checkpoints[-20:]) or "none"
-    raise NotFoundError(f"the run has no such checkpoint; it has {kept}")
+    raise errors.NotFoundError(f"the run has no such checkpoint; it has {kept}")
 
 
 def abandoned_by(records: Records, target: Checkpoint) -> list[str]:
@@ -32,7 +25,7 @@ def abandoned_by(records: Records, target: Checkpoint) -> list[str]:
     known = [*(each.id for each in catalog.intact), *catalog.damaged, *catalog.unswept]
     later = [other for other in known if commit_order(other) > commit_order(target.id)]
     if pinned := [other for other in later if other in records.journal.pins]:
-        raise ConflictError(f"a rollback would delete {', '.join(pinned)}; unpin it first")
+        raise errors.ConflictError(f"a rollback would delete {', '.join(pinned)}; unpin it first")
     return later
 
 
@@ -40,8 +33,8 @@ async def check_intact(records: Records, target: Checkpoint) -> None:
     """Before the later ones are given up for it."""
     try:
         await asyncio.to_thread(verify_checkpoint, records.store, target.id)
-    except (DamageError, OSError) as error:
-        raise TraindError(f"checkpoint {target.id} cannot be used: {error}") from None
+    except (errors.DamageError, OSError) as error:
+        raise errors.TraindError(f"checkpoint {target.id} cannot be used: {error}") from None
 
 
 async def go_back(records: Records, target: Checkpoint, undoes_detours: bool = False) -> None:
@@ -56,7 +49,7 @@ async def go_back(records: Records, target: Checkpoint, undoes_detours: bool = F
         try:
             await records.flush()  # its curves are put together from the store's history
         except OSError as error:
-            raise StoreError(f"cannot write to the store: {error}") from None
+            raise errors.StoreError(f"cannot write to the store: {error}") from None
     records.record(
         Rollback(
             checkpoint=target.id,
@@ -89,7 +82,7 @@ async def restore_curves(records: Records) -> None:
             points_as_of, records.store, segment, rollback.line.history, target.progress
         )
     except OSError as error:
-        raise StoreError(f"cannot read the metric history: {error}") from None
+        raise errors.StoreError(f"cannot read the metric history: {error}") from None
     records.rewind(fork)
     for step in sorted(points):
         records.add_metrics(step, points[step])
@@ -104,7 +97,7 @@ def command_without_daemon(path: Path, kind: CommandKind, identifier: str) -> Co
     """Carry out `rollback`, `pin` or `unpin` on a run that has no daemon."""
 
     async def work(records: Records) -> Command:
-        target, end = find_checkpoint(records, identifier), records.last_end
+        target, end = find_checkpoint(records, identifier), records.journal.last_end
         await restore_curves(records)
         command = Command(id=secrets.token_hex(8), kind=kind, time=now(), checkpoint=identifier)
         command.state, command.step = "done", target.progress.step
@@ -127,12 +120,12 @@ def command_without_daemon(path: Path, kind: CommandKind, identifier: str) -> Co
 
     directory = read_records(path).directory
     if original := directory.original():
-        raise UsageError(
+        raise errors.UsageError(
             f"{path} is a copy of {original}, and both name the same store. To change that run, "
             f"name {original}. To branch, copy the store too, and set checkpoint.store to the copy"
         )
     if node := directory.node_elsewhere():
-        raise UsageError(
+        raise errors.UsageError(
             f"a daemon on {node} may be running {path}, and does not answer here. Run this command "
             f"there, or if that daemon is gone, delete {path / 'api.json'}"
         )

@@ -65,13 +65,7 @@ class Events:
     def last_id(self) -> str:
         return f"{self._generation}-{self._serial}"
 
-    def add(
-        self,
-        kind: EventKind,
-        step: int,
-        message: str,
-        level: Level = "info",
-    ) -> None:
+    def add(self, kind: EventKind, step: int, message: str, level: Level = "info") -> None:
         # By the clock, since a daemon that never claimed the run leaves its generation to the next.
         self._serial = max(self._serial + 1, time.time_ns() // 1_000_000)
         text = well_formed(message[:_LONGEST_MESSAGE])

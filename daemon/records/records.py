@@ -11,16 +11,7 @@ from typing import TypeVar
 from traind.core import documents, journal
 from traind.core.catalog import commit_order
 from traind.core.errors import DamageError, TraindError
-from traind.core.journal import (
-    Decision,
-    End,
-    Journal,
-    Line,
-    LostEntries,
-    OvertakenError,
-    Start,
-    Takeover,
-)
+from traind.core.journal import Decision, End, Journal, Line, OvertakenError
 from traind.core.manifest import DeviceKind
 from traind.core.probes import ProbeSet, probe_key, stored_probes
 from traind.core.rundir import RunDirectory, StoreLink
@@ -60,17 +51,9 @@ class Records:
         self.unwritten_probes: dict[tuple[int, str], ProbeSet] = {}
         self.is_claimed = False
         self.is_stored = not self.is_empty
-        self._may_be_shadowed = bool(entries) and self.last_end is None
+        self._may_be_shadowed = bool(entries) and self.journal.last_end is None
         self._is_settled = self._is_tidy = False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
-
-    @property
-    def last_end(self) -> End | None:
-        return self.journal.last_end
-
-    @property
-    def last_generation(self) -> int:
-        return self.journal.entries[-1].generation if self.journal.entries else 0
 
     @property
     def device(self) -> DeviceKind | None:
@@ -108,7 +91,7 @@ class Records:
                 "result: restore the files, or add --accept-changes to `traind run`"
             )
         log.warning("%s. The run goes on without what is lost", describe_losses(losses))
-        self.record(LostEntries(numbers=list(losses)))
+        self.record(journal.LostEntries(numbers=list(losses)))
 
     def losses(self) -> dict[int, DamageError]:
         lengths = (checkpoint.journal_length for checkpoint in self.catalog.intact)
@@ -120,7 +103,7 @@ class Records:
     def claim(self) -> None:
         if not self.is_claimed:
             self.is_claimed = True
-            self.journal.append(self.run_id, self.generation, Start())
+            self.journal.append(self.run_id, self.generation, journal.Start())
 
     def record(self, event: Decision) -> None:
         """It holds at once. It is durable after the next `flush`."""
@@ -155,7 +138,8 @@ class Records:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def link_directory(self) -> None:
-        link = StoreLink(self.run_id, self.store.location(), self.last_generation)
+        generation = self.journal.entries[-1].generation if self.journal.entries else 0
+        link = StoreLink(self.run_id, self.store.location(), generation)
         if self.directory.path.is_dir():  # or it has been moved away from under this daemon
             self.directory.link_store(link)
 
@@ -188,7 +172,7 @@ class Records:
         self._refuse_if_overtaken()
         self.tidy()
         if self._may_be_shadowed:
-            takeover = Takeover(newest=self.catalog.last_seen)
+            takeover = journal.Takeover(newest=self.catalog.last_seen)
             self.journal.append(self.run_id, self.generation, takeover)
         self._is_settled = self.is_stored = True
 

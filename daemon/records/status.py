@@ -117,15 +117,14 @@ class Status(BaseModel):
 
 def stored_status(records: Records) -> Status:
     """The run as the next daemon would find it. One whose daemon was killed counts as preempted."""
-    newest, end = records.catalog.newest, records.last_end
+    newest, end = records.catalog.newest, records.journal.last_end
     progress = newest.progress if newest else Progress()
     state: State = end.state if end else "finished" if progress.finished else "preempted"
     if state == "preempted" and records.journal.pause:
         state = "paused"
     totals = dict.fromkeys(get_args(Activity), 0.0) | records.goodput
-    return status_of(
-        records, state, progress, end.restarts if end else 0, totals, end.error if end else None
-    )
+    restarts, error = (end.restarts, end.error) if end else (0, None)
+    return status_of(records, state, progress, restarts, totals, error)
 
 
 def status_of(

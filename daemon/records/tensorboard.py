@@ -20,10 +20,8 @@ class TensorBoard:
         def module(name: str) -> Any:
             return optional_import(f"tensorboard.{name}", "`tensorboard: true`")
 
-        self._events, self._summaries = (
-            module("compat.proto.event_pb2"),
-            module("compat.proto.summary_pb2"),
-        )
+        self._events = module("compat.proto.event_pb2")
+        self._summaries = module("compat.proto.summary_pb2")
         self._texts = module("plugins.text.summary_v2")
         self._writer_type = module("summary.writer.event_file_writer").EventFileWriter
         self._folder = folder
@@ -32,9 +30,8 @@ class TensorBoard:
 
     def rewind(self, step: int) -> None:
         """TensorBoard drops the earlier events from a session's first step on."""
-        self._add(
-            step + 1, session_log=self._events.SessionLog(status=self._events.SessionLog.START)
-        )
+        start = self._events.SessionLog(status=self._events.SessionLog.START)
+        self._add(step + 1, session_log=start)
 
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]

@@ -10,7 +10,7 @@ from traind.core.manifest import STREAM_READERS
 from traind.state.export import EVALUATED
 from traind.state.registry import FORMS
 from traind.trainer.build.optimizers import config_prefix
-from traind.trainer.data.stream import StreamFeed
+from traind.trainer.data.stream import POSITION_IS_LOST, StreamFeed
 from traind.trainer.features.lightning import Lightning
 from traind.trainer.job import Job
 from traind.worker.tracebacks import summary
@@ -28,11 +28,8 @@ class _Changed:
     def under(self, *path: str | int) -> set[str]:
         """The next part of each changed key below `path`; an empty text for `path` itself."""
         prefix = f"{dotted(path)}."
-        return {
-            f"{k}.".removeprefix(prefix).split(".")[0]
-            for k in self.keys
-            if f"{k}.".startswith(prefix)
-        }
+        below = (f"{key}." for key in self.keys if f"{key}.".startswith(prefix))
+        return {key.removeprefix(prefix).split(".")[0] for key in below}
 
     def replaced(self, *path: str | int) -> bool:
         return bool(self.under(*path) & {"", "_target_"})
@@ -70,9 +67,7 @@ def adapt_state(
     if is_stream and any(changed.under(key) for key in (STREAM_READERS, *_STREAM_KEYS)):
         anew.add("data")
         job.progress.position = 0
-        notes.append(
-            "a stream's position cannot be carried over, so this epoch's data starts again"
-        )
+        notes.append(POSITION_IS_LOST)
     for name in job.optimizations:
         anew |= _adapt_optimizer(job, name, state, changed, notes)
     return anew
@@ -93,11 +88,8 @@ def _adapt_optimizer(
     if changed.replaced(*prefix, "optimizer"):
         notes.append(f"the optimizer '{name}' is of another kind now, so its state starts empty")
         return {component, f"scheduler.{name}"}
-    settings = (
-        changed.under(*prefix, "optimizer")
-        | {"weight_decay"}
-        | ({"_args_"} if from_model else set())
-    )
+    settings = changed.under(*prefix, "optimizer") | {"weight_decay"}
+    settings |= {"_args_"} if from_model else set()
     state[component] = job.optimizations[name].with_new_settings(state[component], settings)
     return {f"scheduler.{name}"}
 

@@ -32,19 +32,16 @@ def build_data(config: Config, group: Group, device: torch.device) -> Data:
     return Data(feeds.pop("train"), feeds)
 
 
-def _stack(config: Config, samples: list[Any]) -> Any:
+def _stack(config: Config, samples: list[Any]) -> object:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError, KeyError) as error:
         if is_device_fault(error):
             raise
         # Returned and not raised: a loader worker would bury it in its own traceback.
-        cause = (
-            f"the samples cannot be stacked into a batch ({summary(error)}). Give them one shape,"
-        )
-        return config.source.error(
-            ("data", "collate"), f"{cause} or name a function here that pads them"
-        )
+        cause = f"the samples cannot be stacked into a batch ({summary(error)})"
+        hint = "Give them one shape, or name a function here that pads them"
+        return config.source.error(("data", "collate"), f"{cause}. {hint}")
 
 
 def _build_feed(config: Config, builder: Builder, loading: Loading, spec: dict[str, Any]) -> Feed:
@@ -52,10 +49,8 @@ def _build_feed(config: Config, builder: Builder, loading: Loading, spec: dict[s
     path = ("data", split)
     dataset = builder.build(path, spec)
     if isinstance(dataset, DataLoader):
-        cause = (
-            "this is a DataLoader. Name its dataset: traind makes the batches, by data.batch_size,"
-        )
-        raise error(path, f"{cause} data.shuffle and data.collate")
+        hint = "traind makes the batches, by data.batch_size, data.shuffle and data.collate"
+        raise error(path, f"this is a DataLoader. Name its dataset: {hint}")
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     sampler_key = "batch_sampler" if data.batch_sampler else "sampler"
     sampler_spec = (data.batch_sampler or data.sampler) if split == "train" else None
@@ -67,15 +62,12 @@ def _build_feed(config: Config, builder: Builder, loading: Loading, spec: dict[s
             raise error(("data", sampler_key), "an iterable dataset has no indices to sample")
         per_round = loading.micro_batch_size * loading.group.size
         if split == "train" and data.batch_size % per_round:
-            cause = (
-                f"with an iterable dataset it must be a multiple of {per_round}, the ranks times"
-            )
-            raise error(("data", "batch_size"), f"{cause} the micro-batch size")
+            cause = f"with an iterable dataset it must be a multiple of {per_round}"
+            raise error(("data", "batch_size"), f"{cause}, the ranks times the micro-batch size")
         return StreamFeed(dataset, loading)
     if not indexable:
         lacks = "__len__" if hasattr(dataset, "__getitem__") else "__getitem__ or __iter__"
-        cause = f"has no {lacks}"
-        raise error(path, f"{type(dataset).__name__} is not a dataset: it {cause}")
+        raise error(path, f"{type(dataset).__name__} is not a dataset: it has no {lacks}")
     if len(dataset) == 0:
         raise error(path, "the dataset is empty")
 

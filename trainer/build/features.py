@@ -1,7 +1,6 @@
 """Builds the features that a config asks for: hooks, whole-set metrics and BatchNorm's options."""
 
 import types
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,26 +14,19 @@ from traind.trainer.features.hooks import EVENTS
 from traind.trainer.features.set_metrics import SetMetric
 
 
-def build_hooks(config: Config, builder: Builder) -> list[tuple[Any, float]]:
+def build_hooks(config: Config, builder: Builder) -> list[tuple[object, float]]:
     """Each with its priority."""
     hooks = []
     for index, spec in enumerate(config.settings.hooks):
         key = ("hooks", index)
         hook = builder.build(key, {name: v for name, v in spec.items() if name != "_priority_"})
         for name in dir(hook):
-            if (
-                name.startswith(("before_", "after_"))
-                and name not in EVENTS
-                and callable(getattr(hook, name))
-            ):
+            is_unknown_event = name.startswith(("before_", "after_")) and name not in EVENTS
+            if is_unknown_event and callable(getattr(hook, name)):
                 cause = f"{name} would never be called{suggestion(name, EVENTS)}"
                 raise config.source.error(key, cause)
-        builder.expect(
-            key,
-            hook,
-            any(hasattr(hook, e) for e in EVENTS),
-            f"a hook with any of {', '.join(EVENTS)}",
-        )
+        fits = any(hasattr(hook, event) for event in EVENTS)
+        builder.expect(key, hook, fits, f"a hook with any of {', '.join(EVENTS)}")
         priority = spec.get("_priority_", getattr(hook, "priority", 0))
         if not isinstance(priority, int | float):
             raise config.source.error((*key, "_priority_"), f"should be a number, not {priority!r}")
@@ -67,19 +59,15 @@ def prepare_batchnorm(
             raise config.source.error(key, "torch has SyncBatchNorm only for GPUs")
         per_round = ranks * data.micro_batch_on(ranks)
         if not data.drop_last or data.batch_size % per_round or data.batch_sampler:
-            cause = (
-                "every rank must make the same passes: set data.drop_last, use no batch_sampler,"
-            )
-            raise config.source.error(key, f"{cause} and a batch_size that {per_round} divides")
+            cause = "every rank must make the same passes: set data.drop_last, use no batch_sampler"
+            raise config.source.error(key, f"{cause}, and a batch_size that {per_round} divides")
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     if wanted.freeze:
-        layers = {
-            layer: name for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)
-        }
+        layers = {m: name for name, m in model.named_modules() if isinstance(m, _BatchNorm)}
         patterns = wanted.freeze if isinstance(wanted.freeze, list) else [".*"]
         for layer in matching(config, ("batchnorm", "freeze"), patterns, layers):
             layer.requires_grad_(False).eval()
-            layer.train = types.MethodType(_stay_in_eval_mode, layer)
+            layer.train = types.MethodType(_stay_in_eval_mode, layer)  # type: ignore[method-assign]
     return model
 
 

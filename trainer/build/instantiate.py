@@ -22,6 +22,11 @@ _NUMERIC_TYPES = {"int", "float", "bool"}
 _NEUTRAL_TYPES = {"Optional", "Union", "None", "NoneType", "Tensor", "torch", "typing", "class"}
 
 
+_Named = Mapping[str, Any]
+"""A part of the config, or keyword arguments for the user's code."""
+_Parameters = Mapping[str, inspect.Parameter]
+
+
 class Builder:
     """Makes the objects that a config names. Each starts from the same seed, on every rank."""
 
@@ -30,7 +35,7 @@ class Builder:
         self.run_values: dict[str, int] = {}
 
     def build(
-        self, path: KeyPath, spec: Mapping[str, Any], *first: Any, given: Mapping[str, Any] = {}
+        self, path: KeyPath, spec: _Named, *first: object, given: Mapping[str, object] = {}
     ) -> Any:
         """Call the target at `path`, with `first` before the config's own arguments.
 
@@ -49,7 +54,7 @@ class Builder:
         # Hydra users mark the optimizer as partial, to hand it the parameters later.
         return self._call(path, {**spec, "_partial_": False} if first else spec, first, given)
 
-    def function(self, path: KeyPath, spec: str | Mapping[str, Any] | None) -> Any:
+    def function(self, path: KeyPath, spec: str | _Named | None) -> Any:
         """A function by its dotted name, or a callable object that is built."""
         if spec is None or isinstance(spec, str):
             return None if spec is None else self.locate(path, spec)
@@ -57,11 +62,11 @@ class Builder:
         self.expect(path, built, callable(built), "callable")
         return built
 
-    def expect(self, path: KeyPath, built: Any, fits: bool, wanted: str) -> None:
+    def expect(self, path: KeyPath, built: object, fits: bool, wanted: str) -> None:
         if not fits:
             raise self.error(path, f"it gave a {type(built).__name__}, which is not {wanted}")
 
-    def locate(self, path: KeyPath, name: Any) -> Callable[..., Any]:
+    def locate(self, path: KeyPath, name: object) -> Callable[..., Any]:
         """The class or function with this dotted name."""
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
             example = "module.Class; for Net in the file nets.py, write nets.Net"
@@ -87,7 +92,7 @@ class Builder:
         located: Callable[..., Any] = found
         return located
 
-    def _import(self, path: KeyPath, module: str, *, optional: bool = False) -> Any:
+    def _import(self, path: KeyPath, module: str, *, optional: bool = False) -> object:
         if module not in sys.modules:
             seed_plainly(self._config.settings.seed)
         try:
@@ -103,7 +108,7 @@ class Builder:
             cause = f"no module named '{module}' in {folder} or among the installed packages{hint}"
             raise self.error(path, cause) from None
 
-    def _value(self, path: KeyPath, value: Any, given: Mapping[str, Any]) -> Any:
+    def _value(self, path: KeyPath, value: object, given: _Named) -> Any:
         if isinstance(value, dict) and "_target_" in value:
             return self._call(path, value, (), given)
         if isinstance(value, dict):
@@ -112,13 +117,7 @@ class Builder:
             return [self._value((*path, i), item, given) for i, item in enumerate(value)]
         return value
 
-    def _call(
-        self,
-        path: KeyPath,
-        spec: Mapping[str, Any],
-        first: tuple[Any, ...],
-        given: Mapping[str, Any],
-    ) -> Any:
+    def _call(self, path: KeyPath, spec: _Named, first: tuple[object, ...], given: _Named) -> Any:
         name = spec["_target_"]
         target = self.locate((*path, "_target_"), name)
         parameters = _parameters(target)
@@ -146,11 +145,7 @@ class Builder:
             raise self._failure((*path, *culprit), f"{name} failed", error) from None
 
     def _check_arguments(
-        self,
-        path: KeyPath,
-        name: str,
-        parameters: Mapping[str, inspect.Parameter] | None,
-        given: Mapping[str, Any],
+        self, path: KeyPath, name: str, parameters: _Parameters | None, given: _Named
     ) -> None:
         if parameters is None:
             return
@@ -164,9 +159,8 @@ class Builder:
             if isinstance(value, str) and key in parameters and _wants_number(parameters[key]):
                 shown = self._config.templates.get((*path, key), value)
                 hint = " (write the decimal point as a dot)" if re.match(r"\d+,\d", value) else ""
-                wanted = (
-                    "true or false" if isinstance(parameters[key].default, bool) else "a number"
-                )
+                is_flag = isinstance(parameters[key].default, bool)
+                wanted = "true or false" if is_flag else "a number"
                 raise self.error((*path, key), f"{name} needs {wanted}, not {shown!r}{hint}")
 
     def _failure(self, path: KeyPath, what: str, error: BaseException) -> BaseException:
@@ -184,7 +178,7 @@ class Builder:
         return self._config.source.error(path, cause.rstrip())
 
 
-def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+def _parameters(target: Callable[..., object]) -> _Parameters | None:
     try:
         return inspect.signature(target).parameters
     except (TypeError, ValueError):  # many built-in functions have no signature
@@ -196,9 +190,7 @@ def _wants_number(parameter: inspect.Parameter) -> bool:
     return bool(names) and names <= _NUMERIC_TYPES
 
 
-def _suspect(
-    given: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter], error: BaseException
-) -> KeyPath:
+def _suspect(given: _Named, parameters: _Parameters, error: BaseException) -> KeyPath:
     """The one argument that a constructor's failure points to, if there is one."""
     mistyped = [
         key

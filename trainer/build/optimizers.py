@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.task import Task
 from traind.trainer.warmup import Warmup
 
+T = TypeVar("T")
 Names = Mapping[torch.Tensor, str]
 
 
@@ -47,15 +48,14 @@ def build_optimizers(
 
 
 def matching(
-    config: Config, key: KeyPath, patterns: Sequence[str], names: Mapping[Any, str]
-) -> list[Any]:
+    config: Config, key: KeyPath, patterns: Sequence[str], names: Mapping[T, str]
+) -> list[T]:
     """Those whose name one of the patterns is found in. Each pattern must match something."""
     for pattern in patterns:
         if not any(re.search(pattern, name) for name in names.values()):
             examples = ", ".join(list(names.values())[:4]) or "none"
-            raise config.source.error(
-                key, f"'{pattern}' matches nothing among names such as {examples}"
-            )
+            cause = f"'{pattern}' matches nothing among names such as {examples}"
+            raise config.source.error(key, cause)
     return [thing for thing, name in names.items() if any(re.search(p, name) for p in patterns)]
 
 
@@ -69,15 +69,13 @@ def _build(
 ) -> Optimization:
     assert section.optimizer is not None
     names = task.weight_names()
-    own = (
-        list(names) if patterns is None else matching(config, (*prefix, "params"), patterns, names)
-    )
+    key = (*prefix, "params")
+    own = list(names) if patterns is None else matching(config, key, patterns, names)
     groups = _group(config, prefix, section.param_groups, {p: names[p] for p in own})
     key = (*prefix, "optimizer")
     optimizer = builder.build(key, section.optimizer, groups if section.param_groups else own)
-    builder.expect(
-        key, optimizer, isinstance(optimizer, torch.optim.Optimizer), "a torch.optim.Optimizer"
-    )
+    fits = isinstance(optimizer, torch.optim.Optimizer)
+    builder.expect(key, optimizer, fits, "a torch.optim.Optimizer")
     scheduler = None
     if section.scheduler is not None:
         key = (*prefix, "scheduler")

@@ -19,13 +19,12 @@ from traind.trainer.build.corrections import correction_notes
 from traind.trainer.build.data import build_data
 from traind.trainer.build.job import build_job
 from traind.trainer.build.pretrained.init import Init
+from traind.trainer.data.loading import BATCHING_KEYS, align_length
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.job import Job
 from traind.worker.group import Group
 from traind.worker.platform import unused_gpu_notes
 from traind.worker.tracebacks import is_device_fault
-
-_BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
 
 
 def start_job(
@@ -82,11 +81,8 @@ def _resume(
     data, progress = build_data(config, group, device), copy.deepcopy(saved.progress)
     changes = config_changes(saved.origin.config, config.recorded())
     resized = saved.origin.facts["len(data.train)"] != data.train.samples
-    if resized or any(change.is_under(*_BATCHING_KEYS) for change in changes):
-        at_epoch_end = progress.step + data.train.steps_left(progress)
-        progress.step_offset = at_epoch_end - (progress.epoch + 1) * (
-            data.train.steps_per_epoch or 0
-        )
+    if resized or any(change.is_under(*BATCHING_KEYS) for change in changes):
+        align_length(progress, data.train)
     job = build_job(config, group, device, data, progress)
     changes += fact_changes(saved.origin.facts, job.origin.facts)
     if changes and not accept_changes and (new := _changes_since(accepted or saved.origin, job)):

@@ -23,11 +23,13 @@ def choose_steps(
     builder: Builder,
     model: nn.Module,
     lightning: Lightning | None,
-    optimizer: Callable[[], Any],
+    optimizer: Callable[[], object],
 ) -> Steps:
     objects: dict[str, Any] = {}
 
-    def function_step(name: str, key: KeyPath, spec: Any) -> Step | None:
+    def function_step(
+        name: str, key: KeyPath, spec: str | Mapping[str, object] | None
+    ) -> Step | None:
         if (function := builder.function(key, spec)) is None:
             return None
         objects[name] = function
@@ -57,7 +59,7 @@ def choose_steps(
     return Steps(train, [evaluation] if evaluation else list(distinct.values()), objects)
 
 
-def _misfit(function: Callable[..., Any]) -> str | None:
+def _misfit(function: Callable[..., object]) -> str | None:
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
@@ -82,16 +84,18 @@ def _criterion_step(criterion: Any, model: nn.Module, batch: MicroBatch) -> dict
     return values if model.training else {"outputs": outputs, "targets": targets, **values}
 
 
-def _method_step(model: nn.Module, name: str, optimizer: Callable[[], Any]) -> Step:
+def _method_step(model: nn.Module, name: str, optimizer: Callable[[], object]) -> Step:
     """mmcv's models take the optimizer too."""
-    if "optimizer" in inspect.signature(getattr(model, name)).parameters:
-        return Step(
-            lambda m, batch: getattr(m, name)(batch.data, optimizer=optimizer()), ("model",)
-        )
-    return Step(lambda m, batch: getattr(m, name)(batch.data), ("model",))
+    takes_optimizer = "optimizer" in inspect.signature(getattr(model, name)).parameters
+
+    def call(module: nn.Module, batch: MicroBatch) -> object:
+        extra = {"optimizer": optimizer()} if takes_optimizer else {}
+        return getattr(module, name)(batch.data, **extra)
+
+    return Step(call, ("model",))
 
 
-def _keyword_step(model: nn.Module, batch: MicroBatch) -> Any:
+def _keyword_step(model: nn.Module, batch: MicroBatch) -> object:
     if not isinstance(batch.data, Mapping):
         raise StepMistake(
             "set `step`, or `criterion` for (inputs, targets) batches. With neither, traind calls "
@@ -108,7 +112,7 @@ def _keyword_step(model: nn.Module, batch: MicroBatch) -> Any:
     return returned[0] if isinstance(returned, tuple) and returned else returned
 
 
-def _refuses_keywords(model: nn.Module, keywords: Mapping[str, Any]) -> bool:
+def _refuses_keywords(model: nn.Module, keywords: Mapping[str, object]) -> bool:
     with contextlib.suppress(TypeError):
         inspect.signature(model.forward).bind(**keywords)
         return False

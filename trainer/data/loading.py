@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -15,6 +15,11 @@ from traind.core.config.schema import DataConfig
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.worker.group import Group
+
+T = TypeVar("T")
+
+BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
+"""The config keys that decide how many steps an epoch has."""
 
 
 @dataclass(frozen=True)
@@ -117,12 +122,18 @@ class Loading:
         return MicroBatch(epoch, position, size, moved)
 
 
-def start_workers(loader: Iterable[Any]) -> Iterator[Any]:
+def align_length(progress: Progress, feed: Feed) -> None:
+    """After a change to the batches, make `${total_steps}` the step that ends the last epoch."""
+    at_epoch_end = progress.step + feed.steps_left(progress)
+    progress.step_offset = at_epoch_end - (progress.epoch + 1) * (feed.steps_per_epoch or 0)
+
+
+def start_workers(loader: Iterable[T]) -> Iterator[T]:
     with process.preemption_blocked():
         return iter(loader)
 
 
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: T) -> T:
     return value
 
 
@@ -151,7 +162,6 @@ def to_device(value: Any, device: torch.device) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(
-            value, **{n: to_device(getattr(value, n), device) for n in names}
-        )
+        members = {name: to_device(getattr(value, name), device) for name in names}
+        return dataclasses.replace(value, **members)
     return value

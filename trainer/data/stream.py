@@ -8,7 +8,7 @@ import copy
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -22,6 +22,8 @@ from traind.state.codec import has_state
 from traind.trainer.data.loading import Batch, Loading, MicroBatch, start_workers
 from traind.trainer.seeding import seed_at
 
+POSITION_IS_LOST = "a stream's position cannot be carried over, so this epoch's data starts again"
+
 
 @contextmanager
 def _as_the_only_worker() -> Iterator[None]:
@@ -33,7 +35,7 @@ def _as_the_only_worker() -> Iterator[None]:
         torch_worker._worker_info = info
 
 
-def _length(dataset: Any) -> int | None:
+def _length(dataset: Sized) -> int | None:
     try:
         return len(dataset)
     except (TypeError, NotImplementedError):
@@ -42,12 +44,8 @@ def _length(dataset: Any) -> int | None:
 
 class _Reader:
     def __init__(self, dataset: Any, loading: Loading, epoch: int, training: bool) -> None:
-        self._dataset, self._loading, self._epoch, self._training = (
-            dataset,
-            loading,
-            epoch,
-            training,
-        )
+        self._dataset, self._loading = dataset, loading
+        self._epoch, self._training = epoch, training
         worker, group = get_worker_info(), loading.group
         workers = worker.num_workers if worker else 1
         self._index = (worker.id if worker else 0) * group.size + group.rank
@@ -130,7 +128,7 @@ class StreamFeed:
         self._rounds = loading.config.batch_size // per_round
         self.samples = _length(dataset)
         self.steps_per_epoch = self.samples and self._steps_if_split_evenly(self.samples)
-        self._loader: Any = None
+        self._loader: StatefulDataLoader | None = None
         self._batches: Iterator[Any] = iter(())
         self._saved: dict[str, Any] | None = None
         self._ran_out_in: int | None = None
@@ -175,9 +173,8 @@ class StreamFeed:
         return self._ended_epoch == progress.epoch
 
     def steps_left(self, progress: Progress) -> int:
-        return max(
-            0, -((progress.position - (self.samples or 0)) // self._loading.config.batch_size)
-        )
+        left = max(0, (self.samples or 0) - progress.position)
+        return -(-left // self._loading.config.batch_size)
 
     def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch | None]:
         before_each()
@@ -224,7 +221,7 @@ class StreamFeed:
         whole = math.floor(per_reader) if loading.config.drop_last else math.ceil(per_reader)
         return math.ceil(whole * workers / self._rounds)
 
-    def _make_loader(self, epoch: int, training: bool) -> Any:
+    def _make_loader(self, epoch: int, training: bool) -> StatefulDataLoader:
         readers = _Readers(self.dataset, self._loading, epoch, training)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'set_vital' is deprecated")

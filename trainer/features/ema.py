@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -59,11 +58,11 @@ class Ema:
         torch._foreach_mul_(averages, decay)
         torch._foreach_add_(averages, news, alpha=1 - decay)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, int]:
         """The counter. The weights are a component of their own, so that they can be exported."""
         return {"updates": self.updates}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, int]) -> None:
         self.updates = state["updates"]
 
 
@@ -74,10 +73,10 @@ def _copy(model: nn.Module) -> nn.Module:
     """
     with contextlib.suppress(RuntimeError, TypeError):
         return copy.deepcopy(model)
-    stand_ins: dict[int, Any] = {}
+    stand_ins: dict[int, object] = {}
     state = {id(part): part for part in (*model.modules(), *model.parameters())}
 
-    def visit(value: Any) -> None:
+    def visit(value: object) -> None:
         if isinstance(value, torch.Tensor):
             stand_ins.update({} if value.is_leaf else {id(value): value.detach().clone()})
         elif isinstance(value, dict | list | tuple):

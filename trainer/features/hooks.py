@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, SupportsFloat, get_args
 
 import torch
 from torch import nn
@@ -32,7 +32,7 @@ class Context:
     metrics: Mapping[str, float]
     _logged: dict[str, float]
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: SupportsFloat) -> None:
         """Record a metric under exactly this name. Rank 0's value counts."""
         self._logged[name] = float(value)
 
@@ -59,7 +59,7 @@ class Hooks:
 
     def __init__(
         self,
-        hooks: Sequence[tuple[Any, float]],
+        hooks: Sequence[tuple[object, float]],
         seed: int,
         rank: int,
         progress: Progress,
@@ -87,18 +87,11 @@ class Hooks:
     ) -> None:
         if not self._methods[event]:
             return
-        progress = self._progress
-        position = progress.position if position is None else position
-        seed_at(self._seed, f"{mode} {event}", progress.step, progress.epoch, position)
+        step, epoch, metrics = self._progress.step, self._progress.epoch, metrics or {}
+        position = self._progress.position if position is None else position
+        seed_at(self._seed, f"{mode} {event}", step, epoch, position)
         context = Context(
-            mode,
-            progress.step,
-            progress.epoch,
-            self._rank,
-            model,
-            self._optimizers,
-            metrics or {},
-            self._logged,
+            mode, step, epoch, self._rank, model, self._optimizers, metrics, self._logged
         )
         for method in self._methods[event]:
             method(context)

@@ -13,7 +13,7 @@ from torch import nn
 from traind.worker.group import Group
 
 
-def metrics_in(module: Any) -> list[Any]:
+def metrics_in(module: object) -> list[Any]:
     """Those that gather their own state in `compute`, also inside a collection or a model."""
     modules = module.modules() if isinstance(module, nn.Module) else ()
     return [each for each in modules if is_metric(each)]

@@ -43,10 +43,8 @@ def materialise(
     for _, module in hollow:
         for weight in module.parameters(recurse=False):
             if weight.is_meta:  # swapped and not replaced, so that ties hold
-                real = nn.Parameter(
-                    torch.full_like(weight, math.nan, device=device), weight.requires_grad
-                )
-                torch.utils.swap_tensors(weight, real)
+                unset = torch.full_like(weight, math.nan, device=device)
+                torch.utils.swap_tensors(weight, nn.Parameter(unset, weight.requires_grad))
     with torch.no_grad():
         for name, module in hollow:
             seed_at(config.settings.seed, f"initialise {name}")

@@ -2,7 +2,6 @@
 
 import io
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, filesystem, metadata
@@ -22,7 +21,7 @@ _RECORDS = (
     filesystem._StorageInfo,
     torch.serialization._get_layout,
 )
-_IN_METADATA: dict[tuple[str, str], Any] = {
+_IN_METADATA: dict[tuple[str, str], object] = {
     **{(record.__module__, record.__name__): record for record in _RECORDS},
     ("pathlib", "PosixPath"): PurePosixPath,
     ("pathlib._local", "PosixPath"): PurePosixPath,
@@ -40,7 +39,7 @@ class _Planner(DefaultLoadPlanner):
         self.state_dict[read_item.dest_index.fqn] = read_stream(value, self._trust)
 
 
-def read_distributed(folder: Path, trust: bool, with_optimizers: bool) -> Any:
+def read_distributed(folder: Path, trust: bool, with_optimizers: bool) -> object:
     with explaining("torch.distributed.checkpoint cannot read it"):
         stored = read_pickle(folder / ".metadata", trust, _IN_METADATA)
         items = stored.state_dict_metadata
@@ -61,11 +60,11 @@ def read_distributed(folder: Path, trust: bool, with_optimizers: bool) -> Any:
         return _nested({paths[name]: value for name, value in planner.state_dict.items()})
 
 
-def _nested(flat: dict[tuple[str | int, ...], Any]) -> Any:
+def _nested(flat: dict[tuple[str | int, ...], object]) -> object:
     """A number in a path is an index into a list: the keys of dicts were all turned into text."""
     if () in flat:
         return flat[()]
-    children: dict[str | int, dict[tuple[str | int, ...], Any]] = {}
+    children: dict[str | int, dict[tuple[str | int, ...], object]] = {}
     for path, value in flat.items():
         children.setdefault(path[0], {})[path[1:]] = value
     if children and all(isinstance(key, int) for key in children):

@@ -16,7 +16,7 @@ _NO_WEIGHTS = re.compile(r"optimizer|scheduler|scaler|sampler|rng_state|training
 _SHOWN_FILES = 12
 
 
-def read_checkpoint(name: str, path: Path, trust: bool, to_resume: bool) -> Any:
+def read_checkpoint(name: str, path: Path, trust: bool, to_resume: bool) -> object:
     """`path` is what `name` was fetched to. Files that only a resume needs are read only for it."""
     if path.is_dir():
         return _read_folder(path, trust, to_resume)
@@ -25,7 +25,7 @@ def read_checkpoint(name: str, path: Path, trust: bool, to_resume: bool) -> Any:
     return read_file(path, trust)
 
 
-def _read_folder(folder: Path, trust: bool, to_resume: bool) -> Any:
+def _read_folder(folder: Path, trust: bool, to_resume: bool) -> object:
     # These two libraries are slow to import, and most runs need neither.
     if (folder / ".metadata").exists():
         from traind.trainer.build.pretrained.distributed import read_distributed
@@ -42,10 +42,10 @@ def _read_folder(folder: Path, trust: bool, to_resume: bool) -> Any:
     return _read_part(_only_checkpoint(folder), trust, to_resume)
 
 
-def _read_training_state(folder: Path, trust: bool) -> dict[str, Any]:
+def _read_training_state(folder: Path, trust: bool) -> dict[str, object]:
     """What transformers' Trainer and accelerate's `save_state` keep beside the weights."""
     files = [*_numbered(folder / "optimizer.pt"), *_numbered(folder / "optimizer.bin")]
-    state: dict[str, Any] = {"optimizer_states": [_read_part(file, trust) for file in files]}
+    state: dict[str, object] = {"optimizer_states": [_read_part(file, trust) for file in files]}
     if (file := folder / "scaler.pt").exists():
         state["scaler"] = _read_part(file, trust)
     if (file := folder / "trainer_state.json").exists():
@@ -86,7 +86,7 @@ def _only_checkpoint(folder: Path) -> Path:
     )
 
 
-def _read_part(path: Path, trust: bool, to_resume: bool = False) -> Any:
+def _read_part(path: Path, trust: bool, to_resume: bool = False) -> object:
     try:
         return read_checkpoint(str(path), path, trust, to_resume)
     except UsageError as error:

@@ -14,7 +14,7 @@ from traind.trainer.build.accepted_changes import rebuild_schedule
 from traind.trainer.build.pretrained.folders import read_checkpoint
 from traind.trainer.build.pretrained.layouts import Foreign, Weights, recognise
 from traind.trainer.build.pretrained.optimizers import load_optimizer
-from traind.trainer.build.pretrained.place import foreign_progress
+from traind.trainer.build.pretrained.position import foreign_progress
 from traind.trainer.build.pretrained.runs import open_run
 from traind.trainer.build.pretrained.sources import fetch
 from traind.trainer.build.pretrained.weights import choose_key, load_fitting, match, some, under_key
@@ -66,9 +66,8 @@ class Init:
         with self._reporting() as notes:
             foreign, key = self._foreign, wanted.key
             if key is None and foreign.ema and wanted.prefer_ema and not wanted.resume:
-                self._say(
-                    f"loaded {self._load(model, foreign.ema)} averaged tensors from {self._name}"
-                )
+                count = self._load(model, foreign.ema)
+                self._say(f"loaded {count} averaged tensors from {self._name}")
                 return
             if key is None:
                 key, others = choose_key(foreign, model.state_dict())

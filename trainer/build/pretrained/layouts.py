@@ -50,7 +50,7 @@ class Foreign:
     counters: Counters = Counters()
 
 
-def recognise(content: Any) -> Foreign:
+def recognise(content: object) -> Foreign:
     parts = dict(_parts(content))
     optimizers = {key: part for key, part in parts.items() if "param_groups" in part}
     weights = {key: found for key, part in parts.items() if (found := _tensors(part))}
@@ -80,7 +80,7 @@ def recognise(content: Any) -> Foreign:
     )
 
 
-def _parts(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+def _parts(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[Any, Any]]]:
     """Every mapping with its key, but none inside an optimizer or a module's extra state."""
     if isinstance(value, nn.Module):
         value = value.state_dict()
@@ -93,7 +93,7 @@ def _parts(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mappin
             yield from _parts(child, (*path, str(key)))
 
 
-def _tensors(part: Mapping[Any, Any]) -> Weights:
+def _tensors(part: Mapping[object, object]) -> Weights:
     named = {name: value for name, value in part.items() if isinstance(name, str)}
     if not any(isinstance(value, torch.Tensor) for value in named.values()):
         return {}
@@ -104,7 +104,7 @@ def _tensors(part: Mapping[Any, Any]) -> Weights:
     }
 
 
-def _lightning_counters(content: Any) -> Counters | None:
+def _lightning_counters(content: object) -> Counters | None:
     """Its `epoch` is the index of the current epoch during a fit, and one more after the fit."""
     loop, step = _first(content, "loops.fit_loop"), _count(content, "global_step")
     if not isinstance(loop, Mapping) or step is None:
@@ -125,7 +125,7 @@ def _lightning_counters(content: Any) -> Counters | None:
     return Counters(begun - 1, step, inside, per_epoch)
 
 
-def _transformers_counters(state: Any) -> Counters | None:
+def _transformers_counters(state: object) -> Counters | None:
     """Its `epoch` has a fraction, which counts micro-batches."""
     epochs, step = _first(state, "epoch"), _count(state, "global_step")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf or not step:
@@ -136,7 +136,7 @@ def _transformers_counters(state: Any) -> Counters | None:
 
 
 def _plain_counters(
-    content: Any, parts: Mapping[str, Any], optimizers: Mapping[str, Any]
+    content: object, parts: Mapping[str, object], optimizers: Mapping[str, Any]
 ) -> Counters:
     if (last_epoch := _count(content, "last_epoch")) is not None:
         return Counters(last_epoch + 1, _count(content, *_STEPS), 0)
@@ -149,7 +149,7 @@ def _plain_counters(
     return Counters(likely_step=max((_count(s, "step") or 0 for s in states), default=0) or None)
 
 
-def _count(content: Any, *paths: str) -> int | None:
+def _count(content: object, *paths: str) -> int | None:
     for path in paths:
         value = _first(content, path)
         if isinstance(value, torch.Tensor) and value.numel() != 1:
@@ -161,7 +161,7 @@ def _count(content: Any, *paths: str) -> int | None:
     return None
 
 
-def _first(content: Any, *paths: str) -> Any:
+def _first(content: object, *paths: str) -> Any:
     for path in paths:
         value = content
         for key in path.split("."):

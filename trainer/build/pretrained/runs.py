@@ -14,16 +14,15 @@ from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
 from traind.state.restore import SavedCheckpoint
 from traind.trainer.build.pretrained.layouts import Foreign
-from traind.trainer.build.pretrained.place import align_length, pass_over
-from traind.trainer.data.loading import Feed
+from traind.trainer.build.pretrained.position import pass_over
+from traind.trainer.data.loading import BATCHING_KEYS, Feed, align_length
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.job import Job
 from traind.worker.group import Group
 from traind.worker.tracebacks import is_device_fault, summary
 
 _ORDER_KEYS = ("seed", "data.train", "data.shuffle", "data.sampler", "data.batch_sampler")
-_BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
-_STREAM_KEYS = ("data.micro_batch_size", "data.split_stream", *_ORDER_KEYS, *_BATCHING_KEYS)
+_STREAM_KEYS = ("data.micro_batch_size", "data.split_stream", *_ORDER_KEYS, *BATCHING_KEYS)
 _AS_FROM_ANY_FILE = ("forms", "model", "evaluated", "ema", "optimizer", "scaler", "scheduler")
 
 
@@ -102,7 +101,7 @@ class OtherRun:
                 f"it was saved in mid-epoch, so the run goes on after {progress.position} samples. "
                 "The data or its order has changed, so samples may be repeated or left out"
             )
-        if is_reordered or self._changed(*_BATCHING_KEYS):
+        if is_reordered or self._changed(*BATCHING_KEYS):
             align_length(progress, feed)
         return progress
 

@@ -90,9 +90,8 @@ def _from_web(url: str) -> Iterator[Download]:
     try:
         with httpx.stream("GET", url, follow_redirects=True, timeout=60) as response:
             if not response.is_success:
-                raise UsageError(
-                    f"the server answered {response.status_code} {response.reason_phrase}"
-                )
+                status = f"{response.status_code} {response.reason_phrase}"
+                raise UsageError(f"the server answered {status}")
             yield int(response.headers.get("content-length", 0)) or None, response.iter_bytes()
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise UsageError(f"the download failed: {error}") from None
@@ -124,9 +123,8 @@ def _from_hub(rest: str) -> Path:
     failure: Exception | None = None
     for candidate in [file] if file else MODEL_FILES:
         try:
-            return Path(
-                hub.hf_hub_download(f"{owner}/{name}", candidate, revision=revision or None)
-            )
+            found = hub.hf_hub_download(f"{owner}/{name}", candidate, revision=revision or None)
+            return Path(found)
         except Exception as error:  # its errors have no common base
             failure = failure or error
     raise UsageError(f"the download failed: {str(failure).strip().splitlines()[0]}")

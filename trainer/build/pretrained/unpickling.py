@@ -1,6 +1,5 @@
 """Reads a file of weights without letting it run code."""
 
-import collections
 import contextlib
 import pickle
 import re
@@ -19,11 +18,7 @@ _PLAIN = ("int", "long", "float", "bool", "str", "list", "dict", "set", "tuple",
 _HARMLESS = {
     *(("builtins", name) for name in _PLAIN),
     *(("__builtin__", name) for name in _PLAIN),
-    *(
-        ("collections", kind.__name__)
-        for kind in (collections.OrderedDict, collections.defaultdict)
-    ),
-    ("collections", "Counter"),
+    *(("collections", name) for name in ("OrderedDict", "defaultdict", "Counter")),
     ("torch", "Size"),
     ("torch", "device"),
     ("torch._utils", "_rebuild_tensor_v2"),
@@ -32,7 +27,7 @@ _HARMLESS = {
 
 
 class _Limited(pickle.Unpickler):
-    also: Mapping[tuple[str, str], Any] = types.MappingProxyType({})
+    also: Mapping[tuple[str, str], object] = types.MappingProxyType({})
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in self.also:
@@ -80,7 +75,7 @@ def read_stream(stream: IO[bytes], trust: bool) -> Any:
         return torch.load(stream, "cpu", pickle_module=_LIMITED_PICKLE, weights_only=False)
 
 
-def read_pickle(file: Path, trust: bool, also: Mapping[tuple[str, str], Any]) -> Any:
+def read_pickle(file: Path, trust: bool, also: Mapping[tuple[str, str], object]) -> Any:
     """A plain pickle. `also` has what else it may use without trust, by module and name."""
     with file.open("rb") as stream:
         if trust:

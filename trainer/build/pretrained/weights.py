@@ -100,7 +100,7 @@ def _prefixes(weights: Weights, own: Weights) -> set[str]:
     return found
 
 
-def unwrapped(weights: Weights, wanted: Mapping[str, Any]) -> dict[str, Any]:
+def unwrapped(weights: Weights, wanted: Mapping[str, object]) -> dict[str, Any]:
     """Without the prefixes of DDP and torch.compile, unless the model's own name has them."""
 
     def strip(name: str) -> str:
@@ -111,7 +111,7 @@ def unwrapped(weights: Weights, wanted: Mapping[str, Any]) -> dict[str, Any]:
     return {strip(name): value for name, value in weights.items()}
 
 
-def shape(value: Any) -> tuple[int, ...] | None:
+def shape(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, torch.Tensor) else None
 
 

@@ -13,26 +13,21 @@ from traind.core.config.loading import Config
 from traind.core.progress import Progress
 from traind.trainer.data.loading import MicroBatch
 from traind.trainer.features.hooks import Context
+from traind.trainer.features.lightning import support
 from traind.trainer.features.lightning.collected import Collected
 from traind.trainer.features.lightning.logbook import POSITIONAL_OPTIONS, Logbook
 from traind.trainer.features.lightning.optimizers import Configured, read_configured
 from traind.trainer.features.lightning.stand_in import StandIn
-from traind.trainer.features.lightning.support import (
-    STAGES,
-    family,
-    lightning_base,
-    overrides,
-    refusal,
-    refuse_unsupported,
-)
 from traind.trainer.seeding import seed_plainly
 from traind.worker.group import Group
+
+_Values = Mapping[str, object]
 
 
 def adapt_lightning(
     model: nn.Module, config: Config, group: Group, progress: Progress
 ) -> "Lightning | None":
-    return Lightning(model, config, group, progress) if lightning_base(model) else None
+    return Lightning(model, config, group, progress) if support.lightning_base(model) else None
 
 
 class Lightning:
@@ -47,7 +42,7 @@ class Lightning:
 
     def __init__(self, module: Any, config: Config, group: Group, progress: Progress) -> None:
         self._module, self._config, self._group = module, config, group
-        refuse_unsupported(module, config)
+        support.refuse_unsupported(module, config)
         self.trainer = StandIn(config, group, progress)
         self._logbook = Logbook(module, config, group)
         self._roots: dict[str, nn.Module] = {}
@@ -61,31 +56,33 @@ class Lightning:
     def attach(self, module: nn.Module, name: str) -> None:
         """A copy of the module, too, has to be given the trainer."""
 
-        def log(_: nn.Module, name: str, value: Any, *given: Any, **options: Any) -> None:
+        def log(_: nn.Module, name: str, value: object, *given: object, **options: object) -> None:
             options |= zip(POSITIONAL_OPTIONS, given, strict=False)
             self._logbook.log(name, value, options)
 
-        def log_dict(own: nn.Module, dictionary: Any, *given: Any, **options: Any) -> None:
+        def log_dict(
+            own: nn.Module, dictionary: _Values, *given: object, **options: object
+        ) -> None:
             for name, value in dictionary.items():
                 log(own, name, value, *given, **options)
 
-        def print_once(_: nn.Module, *words: Any, **options: Any) -> None:
+        def print_once(_: nn.Module, *words: object, **options: Any) -> None:
             if self._group.rank == 0:
                 print(*words, **options)
 
         self._roots[name] = module
-        for member in family(module):
+        for member in support.family(module):
             member._trainer = self.trainer
             member.log, member.log_dict, member.print = (
                 types.MethodType(method, member) for method in (log, log_dict, print_once)
             )
 
-    def training_step(self, module: Any, batch: MicroBatch) -> Any:
+    def training_step(self, module: Any, batch: MicroBatch) -> object:
         if self._has_begun and self._place not in self._undo:  # the batch's first micro-batch
             self._undo = {self._place: self._collected.remember()}
         returned = self._step(module.training_step, batch)
         if "loss" not in returned:
-            raise refusal(self._config, "a training_step that returns no loss")
+            raise support.refusal(self._config, "a training_step that returns no loss")
         return returned
 
     def take_back_batch(self) -> None:
@@ -93,9 +90,9 @@ class Lightning:
         if undo := self._undo.pop(self._place, None):
             undo()
 
-    def evaluation_step(self, module: Any, batch: MicroBatch) -> Any:
-        name = f"{STAGES[self._split]}_step"
-        if not overrides(self._module, name):
+    def evaluation_step(self, module: Any, batch: MicroBatch) -> object:
+        name = f"{support.STAGES[self._split]}_step"
+        if not support.overrides(self._module, name):
             raise self._config.source.error(("data", self._split), f"the model has no {name}")
         return self._step(getattr(module, name), batch)
 
@@ -119,7 +116,7 @@ class Lightning:
 
     def before_epoch(self, context: Context) -> None:
         self._logbook.enter(context.model, context.mode)
-        self._call(context, f"on_{STAGES[self._split]}_epoch_start")
+        self._call(context, f"on_{support.STAGES[self._split]}_epoch_start")
 
     def after_epoch(self, context: Context) -> None:
         # What the steps logged is computed first, since the module's hook may reset it.
@@ -127,7 +124,7 @@ class Lightning:
         _record(context, by_steps)
         if context.mode == "train":
             self._logbook.close_training_epoch()
-        self._call(context, f"on_{STAGES[self._split]}_epoch_end")
+        self._call(context, f"on_{support.STAGES[self._split]}_epoch_end")
         by_hook, more = self._logbook.compute_objects()
         _record(context, by_hook)
         for metric in (*objects, *more):
@@ -170,7 +167,7 @@ class Lightning:
         is_of_validation = self._config.settings.data.val and "train" not in given.monitor
         return f"{'val' if is_of_validation else 'epoch'}/{given.monitor}"
 
-    def _step(self, method: Any, batch: MicroBatch) -> dict[str, Any]:
+    def _step(self, method: Callable[..., Any], batch: MicroBatch) -> dict[str, Any]:
         size = self._config.settings.data.micro_batch_on(self._group.size)
         index = [batch.position // size // self._group.size] if _takes_index(method) else []
         self._logbook.begin(in_step=True)
@@ -180,9 +177,8 @@ class Lightning:
         if undo:
             undo()
         if not isinstance(returned, Mapping):
-            is_loss = isinstance(returned, torch.Tensor) and (
-                returned.ndim == 0 or self._split == "train"
-            )
+            is_training = self._split == "train"
+            is_loss = isinstance(returned, torch.Tensor) and (returned.ndim == 0 or is_training)
             returned = {"loss": returned} if is_loss else {}
         samples = returned.get("num_samples", returned.get("mean_over", batch.size))
         return {**returned, "log_vars": self._logbook.end_step(samples, returned.get("loss"))}
@@ -199,7 +195,7 @@ def _record(context: Context, metrics: Mapping[str, float]) -> None:
         context.log(name, value)
 
 
-def _takes_index(method: Any) -> bool:
+def _takes_index(method: Callable[..., object]) -> bool:
     kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
     positional = [kind for kind in kinds if kind < inspect.Parameter.VAR_POSITIONAL]
     return len(positional) > 1 or inspect.Parameter.VAR_POSITIONAL in kinds

@@ -6,8 +6,8 @@ import math
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ class Collected:
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
         self._roots = roots
         self._warned: set[str] = set()
-        self._alive: list[Any] = []  # marks hold ids, which must not pass to new objects
+        self._alive: list[object] = []  # marks hold ids, which must not pass to new objects
         self._helpers = {path for path, helper in _helpers(roots) if _is_savable(vars(helper))}
         self._start = {path: _marks(owner, self._alive) for path, owner in self._owners().items()}
         self._first_owners = list(self._owners().values())
@@ -123,7 +123,7 @@ def _helpers(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
                 yield f"{path}.{name}", value
 
 
-def _attributes(owner: Any) -> dict[str, Any]:
+def _attributes(owner: object) -> dict[str, Any]:
     ignored = _TORCHS_OWN if isinstance(owner, nn.Module) else ()
     return {name: value for name, value in vars(owner).items() if name not in ignored}
 
@@ -134,14 +134,14 @@ def _caches(owner: Any) -> dict[str, Any]:
     return {name: owner._buffers[name] for name in sorted(names) if name in owner._buffers}
 
 
-def _marks(owner: Any, found: list[Any]) -> dict[str, Any]:
+def _marks(owner: object, found: list[object]) -> dict[str, object]:
     """A cache counts as changed only when it is replaced, since DDP writes to every buffer."""
     found += _caches(owner).values()
     marks = {name: _mark(value, found, set()) for name, value in _attributes(owner).items()}
     return marks | {name: id(buffer) for name, buffer in _caches(owner).items()}
 
 
-def _mark(value: Any, found: list[Any], above: set[int]) -> Any:
+def _mark(value: object, found: list[object], above: set[int]) -> object:
     """It compares equal as long as the value stays the same. `found` gets the objects in there."""
     if isinstance(value, _PLAIN):
         return type(value), value
@@ -159,12 +159,12 @@ def _mark(value: Any, found: list[Any], above: set[int]) -> Any:
     return id(value)
 
 
-def _is_plain_tensor(value: Any) -> bool:
+def _is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
     is_weight = isinstance(value, nn.Parameter | DTensor)
     return isinstance(value, torch.Tensor) and not is_weight and not value.is_inference()
 
 
-def _undos(value: Any, depth: int) -> Iterator[Callable[[], object]]:
+def _undos(value: object, depth: int) -> Iterator[Callable[[], object]]:
     """This runs at every step, so it looks into small dicts only, and copies no large tensor."""
     if isinstance(value, dict | list | set | deque):
         yield functools.partial(_refill, value, _items(value))
@@ -177,11 +177,11 @@ def _undos(value: Any, depth: int) -> Iterator[Callable[[], object]]:
         yield functools.partial(np.copyto, value, value.copy())
 
 
-def _items(container: Any) -> list[Any]:
+def _items(container: Iterable[object]) -> list[object]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def _refill(container: Any, items: list[object]) -> None:
     if list(map(id, _items(container))) == list(map(id, items)):
         return
     container.clear()
@@ -199,14 +199,14 @@ def _rewrite(tensor: torch.Tensor, version: int, values: torch.Tensor) -> None:
         tensor.data = values  # autograd would object to a change in place before its pass
 
 
-def _is_savable(value: Any) -> bool:
+def _is_savable(value: object) -> bool:
     with contextlib.suppress(_Unsavable):
         _copy(value, (), None)
         return True
     return False
 
 
-def _copy(value: Any, path: codec.TreePath, device: torch.device | None) -> Any:
+def _copy(value: object, path: codec.TreePath, device: torch.device | None) -> Any:
     """Through the snapshot's own encoding, which leaves autograd's graphs behind."""
     tensors: dict[str, torch.Tensor] = {}
 
@@ -241,6 +241,5 @@ def _unpack(packed: dict[str, Any], device: torch.device | None) -> Any:
     if "value" in packed:
         return packed["value"]
     parts = packed["joined"].split([math.prod(shape) for shape in packed["shapes"]])
-    return [
-        part.reshape(shape).clone() for part, shape in zip(parts, packed["shapes"], strict=True)
-    ]
+    shaped = zip(parts, packed["shapes"], strict=True)
+    return [part.reshape(shape).clone() for part, shape in shaped]

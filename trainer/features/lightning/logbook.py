@@ -131,9 +131,8 @@ class Logbook:
         objects = {name: self._model.get_submodule(path) for name, (path, _) in noted.items()}
         metrics: dict[str, float] = {}
         for name in sorted(name for name, (_, is_reported) in noted.items() if is_reported):
-            metrics |= compute_over_ranks(
-                f"{self._epoch_prefix}/{name}", objects[name], self._group
-            )
+            key = f"{self._epoch_prefix}/{name}"
+            metrics |= compute_over_ranks(key, objects[name], self._group)
         return metrics, list(objects.values())
 
     def close_training_epoch(self) -> None:

@@ -48,5 +48,5 @@ def read_configured(given: Any, config: Config) -> Configured:
     return Configured(optimizers[0], scheduler, interval, monitor, options.get("strict", True))
 
 
-def _as_list(given: Any) -> list[Any]:
+def _as_list(given: object) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]

@@ -1,7 +1,7 @@
 """What a module finds under `self.trainer`."""
 
 import os
-from typing import Any
+from typing import NoReturn
 
 from traind.core.config.loading import Config
 from traind.core.progress import Progress
@@ -37,12 +37,12 @@ class StandIn:
         self.used_total_steps = True
         return self._progress.total_steps or -1
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise self._config.source.error(("model",), f"self.trainer.{name} is not supported")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "should_stop" and value and not vars(self).get(name):
             print("warning: self.trainer.should_stop has no effect. Use `traind stop`")
         super().__setattr__(name, value)

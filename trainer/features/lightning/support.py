@@ -50,9 +50,8 @@ def overrides(module: nn.Module, name: str) -> bool:
 
 
 def refusal(config: Config, what: str) -> UsageError:
-    return config.source.error(
-        ("model",), f"traind does not support this in a LightningModule: {what}"
-    )
+    cause = f"traind does not support this in a LightningModule: {what}"
+    return config.source.error(("model",), cause)
 
 
 def refuse_unsupported(module: Any, config: Config) -> None:

@@ -6,8 +6,8 @@ from traind.core.config.schema import TrainConfig
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
 from traind.trainer.build.pretrained.layouts import Counters
-from traind.trainer.data.loading import Feed
-from traind.trainer.data.stream import StreamFeed
+from traind.trainer.data.loading import Feed, align_length
+from traind.trainer.data.stream import POSITION_IS_LOST, StreamFeed
 
 
 def foreign_progress(
@@ -85,17 +85,9 @@ def pass_over(
     result is False, unless the run's length depends on it.
     """
     if isinstance(feed, StreamFeed) and train.epochs is None:
-        notes.append(
-            "a stream's position cannot be carried over, so this epoch's data starts again"
-        )
+        notes.append(POSITION_IS_LOST)
         return False
     while steps > 0 and progress.position < samples and (size := feed.pass_over(progress)):
         progress.position += size
         steps -= 1
     return True
-
-
-def align_length(progress: Progress, feed: Feed) -> None:
-    """Makes `${total_steps}` the step at which the last epoch will end."""
-    at_epoch_end = progress.step + feed.steps_left(progress)
-    progress.step_offset = at_epoch_end - (progress.epoch + 1) * (feed.steps_per_epoch or 0)
