@@ -45,7 +45,7 @@ B = TypeVar("B", bound=_Body)
 
 
 async def _read(request: Request, kind: type[B]) -> B:
-    """By hand, because `curl -d` sends JSON under the content type of a form."""
+    """Parse the body ourselves, because `curl -d` sends JSON under the content type of a form."""
     try:
         return kind.model_validate_json((await request.body()).strip() or b"{}")
     except ValidationError as error:

@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 60.0
 
 
 class Reader(Protocol):
-    """Each method returns the JSON of the route with its name."""
+    """Reads a run, whether or not a daemon runs it. Each method returns its route's JSON."""
 
     def status(self) -> Json: ...
     def lr(self) -> Json: ...
@@ -33,6 +33,8 @@ class Reader(Protocol):
 
 
 class Connection:
+    """HTTP requests to one running daemon. Every failure becomes a `TraindError`."""
+
     def __init__(self, url: str, token: str | None = None, certificate: Path | None = None) -> None:
         """With `certificate`, that one is trusted under any name, and no other."""
         self._url = url.rstrip("/")
@@ -77,7 +79,7 @@ class Connection:
     def events(
         self, after: str | None, kinds: str | None = None, follow: bool = True
     ) -> Iterator[tuple[str, str | None, Json]]:
-        """The kind, the id and the data of each, until the daemon ends the stream."""
+        """Yield the kind, the id and the data of each event, until the daemon ends the stream."""
         query: Json = {"follow": follow, **({"kinds": kinds} if kinds else {})}
         with self._request("GET", "/v1/events", query, last_event=after) as response:
             unread = b""
@@ -145,6 +147,8 @@ def _trust(url: str, certificate: Path | None) -> ssl.SSLContext:
 
 
 class StoredRun:
+    """A `Reader` for a run with no daemon. It gives the routes' answers from the store."""
+
     def __init__(self, path: Path) -> None:
         records = read_records(path)
         self._views = Views(records, lambda: stored_status(records))

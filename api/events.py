@@ -12,6 +12,8 @@ _RETRY_MILLISECONDS = 1000
 
 
 class Streams:
+    """The open event streams of a run. A slow client holds up no other."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self.open = 0
@@ -46,7 +48,7 @@ class Streams:
             self.open -= 1
 
     def _status_event(self) -> str:
-        """Made once for all clients."""
+        """The status as an event. It is kept for a moment, so that all clients share one."""
         made_at, state, text = self._status
         if time.monotonic() > made_at + _STATUS_SECONDS / 4 or state != self._run.lifecycle.state:
             text = f"event: status\ndata: {live_status(self._run).model_dump_json()}\n\n"

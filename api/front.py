@@ -20,6 +20,13 @@ _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "
 
 
 class Front:
+    """The ASGI layer that knows whether this node leads.
+
+    The leader answers from its own routes. A follower sends the request over its connection to the
+    leader, and not over HTTP, since the leader's API may listen on loopback only. Between leaders,
+    a node answers for its own health and gives the last status that it heard.
+    """
+
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._app: ASGIApp | None = None

@@ -30,6 +30,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
+    """The ASGI layer that checks the token, the Host header and the size of each request.
+
+    Only reading on loopback, and the health checks, need no token.
+    """
+
     def __init__(self, app: ASGIApp, token: str, on_loopback: bool) -> None:
         self._app, self._token, self._on_loopback = app, token.encode(), on_loopback
 

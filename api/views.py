@@ -44,6 +44,8 @@ class Probes(BaseModel):
 
 @dataclass(frozen=True)
 class Views:
+    """Builds the answers from a run's records. `status` is the live one or the stored one."""
+
     records: Records
     status: Callable[[], Status]
 

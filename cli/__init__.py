@@ -1,1 +1,6 @@
-"""The `traind` command."""
+"""The `traind` command.
+
+`app.py` and `watching.py` declare the subcommands, and the other modules carry them out. They use
+`api` and `daemon`. The few that need a model, such as `check`, `eval` and `export`, import
+`trainer` or `state` inside their function, so that the daemon and quick commands never load torch.
+"""

@@ -23,6 +23,8 @@ _STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
 
 
 class RunConsole(logging.Handler):
+    """Prints the daemon's log and the ranks' output. A reader that goes away does no harm."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

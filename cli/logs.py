@@ -35,7 +35,7 @@ def _print(event: Event) -> None:
 
 
 def _find_file(run_dir: Path, rank: int | None, wait: bool) -> Path | None:
-    """Of several nodes' files, the last one written. A rank has none until it has printed."""
+    """Find the log that was written last, on any node. A rank has none until it has printed."""
     if not any(run_dir.glob("nodes/*/traind.log")):
         raise UsageError(f"{run_dir} has no nodes/*/traind.log; is it a run directory?")
     pattern = "nodes/*/traind.log" if rank is None else f"nodes/*/rank-{rank}.log"

@@ -46,7 +46,7 @@ def show_status(target: str, as_json: bool, watch: bool) -> None:
 
 
 def _later_statuses(target: str) -> Iterator[Json]:
-    """Through restarts of the daemon. Its stream has the last one, which polling would miss."""
+    """Follow the status through restarts. The daemon's stream has the last, which polls miss."""
     while True:
         try:
             if daemon := find_daemon(target):

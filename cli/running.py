@@ -83,7 +83,7 @@ def run_config(
 
 
 def _exit_if_stuck(departure: Departure) -> None:
-    """The daemon keeps its deadline. This is for when its own last steps are stuck."""
+    """End the process just after the grace time, in case the daemon's own exit is stuck."""
     while not departure.is_overdue(time.monotonic() - 0.75):
         time.sleep(0.25)
     os._exit(EXIT_PREEMPTED)

@@ -68,7 +68,7 @@ def choose_checkpoint(catalog: Catalog, wanted: str) -> Checkpoint:
 
 
 def _best(catalog: Catalog, metric: str) -> Checkpoint:
-    """With no metric named, by the first in `checkpoint.best`."""
+    """Find the best checkpoint by `metric`, which defaults to the first in `checkpoint.best`."""
     newest = catalog.newest
     tracked = newest.origin.config.get("checkpoint", {}).get("best", []) if newest else []
     for entry in tracked:

@@ -28,7 +28,7 @@ def pairs(values: Mapping[str, float | str]) -> str:
 
 
 def printable(text: str) -> str:
-    """What a run says must not drive the terminal."""
+    """Escape control characters, so that what a run says cannot drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
@@ -37,12 +37,12 @@ def one_line(text: str) -> str:
 
 
 def log_entry(text: str) -> str:
-    """Its further lines are marked, so that none can pass for an entry of its own."""
+    """Mark each line after the first, so that none can pass for a log entry of its own."""
     return printable(text).replace("\n", "\n  | ")
 
 
 def csv_cell(text: str) -> str:
-    """Always one cell, and never a formula, also where a spreadsheet splits at `;` or a tab."""
+    """Quote a text so that a spreadsheet takes it for one cell, and never for a formula."""
     if text.startswith(("\t", "\r")) or text.lstrip().startswith(tuple("=+-@")):
         text = f"'{text}"
     return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text

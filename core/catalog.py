@@ -44,7 +44,7 @@ def verify_checkpoint(store: Store, identifier: str) -> None:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A manifest without its bulk."""
+    """What the daemon keeps in memory of a checkpoint: its manifest without the tensors."""
 
     id: str
     run_id: str
@@ -72,7 +72,12 @@ class _DamageNote(BaseModel):
 
 
 class Catalog:
-    """One thread changes a catalog. Others may read `checkpoints`, which is replaced whole."""
+    """The checkpoints in a store, sorted into usable, set aside and damaged.
+
+    It reads the store once. After that only the daemon's store thread changes it, and other threads
+    may read `checkpoints`, which is always replaced whole. A checkpoint exists from the moment that
+    `commit` has stored its manifest.
+    """
 
     def __init__(
         self,
@@ -82,16 +87,16 @@ class Catalog:
     ) -> None:
         self._store = store
         self.checkpoints: list[Checkpoint] = []
-        """Those that a resume may use, oldest first."""
+        """The checkpoints that a resume may use, oldest first."""
         self.set_aside: list[Checkpoint] = []
         """Those that one of the daemon's own rollbacks has left behind, oldest first."""
         self.damaged: dict[str, str] = {}
-        """The cause, by id."""
+        """What is wrong with each damaged checkpoint, by its id."""
         self.marked: set[str] = set()
-        """Those of the damaged that the store has a note about."""
+        """The damaged checkpoints that the store has a note about."""
         self._damaged_files: dict[str, frozenset[str]] = {}
         self.unswept: dict[str, int] = {}
-        """The steps of those that are forgotten, and that the next daemon would still find."""
+        """The step of each checkpoint that is forgotten, but still in the store, by its id."""
 
         names: dict[str, set[str]] = {}
         self._indexed = self._read_index()
@@ -133,12 +138,12 @@ class Catalog:
         return checkpoints[-1] if checkpoints else None
 
     def commit(self, manifest: Manifest) -> Checkpoint:
-        """Every file that `manifest` names must be durable already."""
+        """Store the manifest, which makes the checkpoint exist. Its files must be durable."""
         self._store.put(self._key(manifest.id, _MANIFEST), documents.encode(manifest))
         return self._add(manifest)
 
     def arrange(self, set_aside: Collection[str]) -> None:
-        """From now on these are set aside, and no others."""
+        """Set exactly these checkpoints aside, and make all others usable."""
         entries = sorted(self.intact, key=lambda entry: commit_order(entry.id))
         self.set_aside = [entry for entry in entries if entry.id in set_aside]
         self.checkpoints = [entry for entry in entries if entry.id not in set_aside]
@@ -159,7 +164,7 @@ class Catalog:
         self.forget([identifier])
 
     def mark_damaged(self) -> None:
-        """Mark them for good. Their files stay, for whoever wants to look."""
+        """Store a note beside each damaged checkpoint. Its files stay, for a person to look at."""
         for identifier in self.damaged.keys() - self.marked:
             note = _DamageNote(cause=self.damaged[identifier])
             self._store.put(self._key(identifier, _DAMAGE_NOTE), documents.encode(note))
@@ -196,7 +201,7 @@ class Catalog:
         self.unswept = {}
 
     def _files_of_damaged(self, identifier: str) -> frozenset[str]:
-        """Some lie in other folders. Without them, restoring the bad file would not mend it."""
+        """Its files, also those in other folders. They are kept so that it can still be mended."""
         if identifier not in self._damaged_files:
             try:
                 files = frozenset(read_manifest(self._store, identifier).files)
@@ -225,7 +230,7 @@ class Catalog:
         return entry
 
     def _was_pruned(self, identifier: str) -> bool:
-        """By a running daemon, since this catalog's listing."""
+        """Whether a running daemon has deleted it since this catalog listed the store."""
         keys = self._store.list(checkpoint_folder(identifier))
         has_manifest = self._key(identifier, _MANIFEST) in keys
         return not has_manifest and identifier not in self._read_index()

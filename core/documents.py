@@ -23,7 +23,7 @@ def checksum(data: Bytes) -> str:
 
 
 def new_checksum() -> xxhash.xxh3_64:
-    """For data that comes in parts."""
+    """Start a checksum of data that comes in parts."""
     return xxhash.xxh3_64()
 
 
@@ -53,6 +53,7 @@ def numbers_in(store: Store, folder: str) -> list[int]:
 
 
 def read(store: Store, key: str, kind: type[Model]) -> Model:
+    """Read a document. Raises `DamageError` if it is missing or altered."""
     where = store.location(key)
     try:
         data = store.get(key)

@@ -40,11 +40,11 @@ class ConflictError(TraindError):
 
 
 class BusyError(TraindError):
-    """There is too much to do already. It may work later."""
+    """The daemon has too many commands or streams open. The request may work later."""
 
 
 class NotFoundError(UsageError):
-    pass
+    """The run has no checkpoint of that id."""
 
 
 class UnreachableError(TraindError):
@@ -52,7 +52,7 @@ class UnreachableError(TraindError):
 
 
 def well_formed(text: str) -> str:
-    """Without the lone surrogates that odd file names bring, which JSON in UTF-8 cannot hold."""
+    """Escape the lone surrogates that odd file names bring, which JSON in UTF-8 cannot hold."""
     return text.encode(errors="backslashreplace").decode()
 
 

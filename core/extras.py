@@ -1,4 +1,4 @@
-"""Optional libraries."""
+"""Imports optional libraries, and says how to install one that is missing."""
 
 import importlib
 from typing import Any

@@ -69,7 +69,7 @@ def read_once(descriptor: int, start: int, buffer: memoryview) -> int:
 
 
 def _is_cached(descriptor: int, start: int) -> bool:
-    """Or the file system cannot say."""
+    """Whether the page cache has this part of the file. True if the file system cannot tell."""
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # asking must not start a read-ahead
     byte, offset = ctypes.c_char(), ctypes.c_int64(start + mmap.PAGESIZE)
     vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
@@ -124,7 +124,7 @@ def _write_all(descriptor: int, data: memoryview) -> None:
 
 
 def _past_the_cache(descriptor: int, memory: memoryview, move: Callable[[memoryview], int]) -> int:
-    """Move whole pages with O_DIRECT, which spares the kernel a copy. Returns how many bytes."""
+    """Move whole pages with O_DIRECT, to spare the kernel a copy. Returns the bytes moved."""
     if len(memory) < _DIRECT_FROM_BYTES or not (hasattr(os, "O_DIRECT") and _is_aligned(memory)):
         return 0
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)

@@ -1,7 +1,8 @@
-"""The append-only log of decisions, one document an entry. It is also the fence.
+"""The append-only log of a run's decisions, with one document for each entry.
 
-Entries are numbered and created only if absent. A daemon that finds its next number taken has been
-replaced by another, and must not write again.
+The journal is also the *fence*, which keeps a replaced daemon from writing. Entries are numbered,
+and each is created only if it is absent. A daemon that finds its next number taken knows that
+another has taken over, and must not write again.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ Outcome = Literal["finished", "stopped", "preempted", "failed"]
 
 
 class FencedError(TraindError):
-    pass
+    """Another daemon has taken over the run, so this one must not write to the store again."""
 
 
 class OvertakenError(FencedError):
@@ -72,6 +73,8 @@ class Command(BaseModel):
 
 
 class Start(BaseModel):
+    """A daemon has claimed the run. It is the first entry that each daemon writes."""
+
     kind: Literal["start"] = "start"
 
 
@@ -80,30 +83,34 @@ class Takeover(BaseModel):
 
     kind: Literal["takeover"] = "takeover"
     newest: str | None
-    """The last of its checkpoints that counts."""
+    """The last checkpoint of that daemon's that still counts."""
 
 
 class UsesDevice(BaseModel):
-    """What the run trains on from here. `train.device: auto` keeps to it."""
+    """The kind of device that the run trains on from now. `train.device: auto` keeps to it."""
 
     kind: Literal["device"] = "device"
     device: DeviceKind
 
 
 class Pause(BaseModel):
+    """The run is paused, also after a restart. With `release`, no ranks run meanwhile."""
+
     kind: Literal["pause"] = "pause"
     release: bool = False
 
 
 class Resume(BaseModel):
+    """The pause is over, because the user has resumed or stopped the run."""
+
     kind: Literal["resume", "stop"] = "resume"
 
 
 class Line(BaseModel):
-    """The run as it stood when a rollback left it."""
+    """The run's line of checkpoints and metrics, as it stood when a rollback left it."""
 
     checkpoints: list[str] = []
-    """All that a resume could have used."""
+    """The checkpoints that a resume could have used."""
     history: int = 0
     """The last segment of the metric history that the store had."""
 
@@ -132,7 +139,8 @@ class Rollback(BaseModel):
     abandoned: list[str]
     line: Line = Line()
     undoes_detours: bool = False
-    """It is the daemon's own, to where the run had got to before rollbacks that did not help."""
+    """The daemon gave up on its automatic rollbacks, and takes back the data that they skipped.
+    Stored journals fix this member's name."""
 
 
 class LostEntries(BaseModel):
@@ -143,12 +151,16 @@ class LostEntries(BaseModel):
 
 
 class Rescale(BaseModel):
+    """From this step on, the learning rate is multiplied by `scale`."""
+
     kind: Literal["scale"] = "scale"
     step: int
     scale: float
 
 
 class Evaluate(BaseModel):
+    """The user asked for an evaluation here, so a replay of these steps evaluates here too."""
+
     kind: Literal["evaluate"] = "evaluate"
     place: Place
 
@@ -165,6 +177,8 @@ class CommandEnded(BaseModel):
 
 
 class End(BaseModel):
+    """How a daemon ended. One that was killed leaves no such entry."""
+
     kind: Literal["end"] = "end"
     state: Outcome
     restarts: int
@@ -180,6 +194,8 @@ Decision = _OfDaemons | _OfSteering
 
 
 class Entry(BaseModel):
+    """A decision as it is stored. `generation` counts the daemons that have written here."""
+
     run_id: str
     generation: int
     daemon: str
@@ -201,7 +217,11 @@ class _SetAside:
 
 
 class Journal:
-    """The event loop appends. One other thread flushes."""
+    """A run's decisions, and the state that follows from them: the pause, pins and steering.
+
+    `Records` appends on the event loop, and flushes in one other thread. A decision holds as soon
+    as it is appended, and is durable once `flush` has returned.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -222,7 +242,7 @@ class Journal:
         """If it is set, the store must have this checkpoint or another."""
         self.set_aside: dict[str, _SetAside] = {}
         self.last_return: tuple[Rollback, int] | None = None
-        """If the last rollback took up an earlier line again, with that line's history segment."""
+        """The last rollback, if it took up an earlier line again, and that line's last segment."""
         self._accepted_losses: set[int] = set()
         self._abandoned: set[str] = set()
         self._takeovers: list[tuple[int, tuple[int, ...]]] = []
@@ -249,7 +269,7 @@ class Journal:
         return Catalog(self._store, self.is_void, self.set_aside.keys())
 
     def losses(self, least_length: int) -> dict[int, DamageError]:
-        """The entries that are missing or damaged, of a journal known to have been this long."""
+        """Find the entries that are missing or damaged, among at least `least_length` of them."""
         suspects = set(range(1, max(self.length, least_length) + 1))
         suspects -= self._readable | self._accepted_losses
         # Read again, since a running daemon may have added one after the listing.
@@ -346,7 +366,7 @@ class Journal:
         self.check_fence()
 
     def check_fence(self) -> None:
-        """It only reads, so it works on a full disk."""
+        """Raise `FencedError` if another daemon has taken over. It works on a full disk too."""
         self.check_lease()
         self._check_store()
         try:

@@ -11,6 +11,9 @@ _FOLDER = "probes"
 _KEY = re.compile(rf"{_FOLDER}/(\d+)-(\w+)\.json")
 
 
+ProbeKind = Literal["image", "video", "text", "histogram", "counts"]
+
+
 class Media(BaseModel):
     media_type: Literal["image/png", "image/gif"]
     width: int
@@ -27,7 +30,9 @@ class Histogram(BaseModel):
 
 
 class Probe(BaseModel):
-    kind: Literal["image", "video", "text", "histogram", "counts"]
+    """What all ranks recorded under one name. `kind` says which of the members is filled."""
+
+    kind: ProbeKind
     media: list[Media] = []
     texts: list[str] = []
     histogram: Histogram | None = None
@@ -36,6 +41,8 @@ class Probe(BaseModel):
 
 
 class ProbeSet(BaseModel):
+    """All probes of one training step or one evaluation."""
+
     step: int
     mode: str
     probes: dict[str, Probe]
@@ -46,6 +53,6 @@ def probe_key(step: int, mode: str) -> str:
 
 
 def stored_probes(store: Store) -> list[tuple[int, str]]:
-    """Steps and modes, in order."""
+    """The step and the mode of each stored `ProbeSet`, in order."""
     matches = map(_KEY.fullmatch, store.list(_FOLDER))
     return [(int(match[1]), match[2]) for match in matches if match]

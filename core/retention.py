@@ -39,7 +39,7 @@ def checkpoint_due(
 
 
 def furthest_first(checkpoints: Sequence[Progress]) -> list[int]:
-    """Their indices. Of two at one step, that which has passed over less data comes first."""
+    """Order their indices by step, highest first. A tie goes to that which skipped less data."""
 
     def reach(index: int) -> tuple[int, int, int]:
         return checkpoints[index].step, -checkpoints[index].skipped_batches, index

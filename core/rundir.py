@@ -23,6 +23,8 @@ _DEFAULT_STORE = "store"
 
 @dataclass(frozen=True)
 class Address:
+    """Where a running daemon answers. It is the content of `api.json`."""
+
     url: str
     pid: int
     run_id: str
@@ -37,13 +39,21 @@ def daemon_id() -> str:
 
 @dataclass(frozen=True)
 class StoreLink:
+    """Which run a directory belongs to, and where its store is. It is kept in `run.json`."""
+
     run_id: str
     store: str
     generation: int = 0
-    """Of the last daemon that is known to have written there. It tells a stale copy."""
+    """The last generation known to have written there. A store with less is a stale copy."""
 
 
 class RunDirectory:
+    """The files by which clients find a run, and by which a node keeps a second daemon out.
+
+    The daemon writes them while it holds `locked`, and any client may read them. A resume needs
+    none of them, since the store has all of the run.
+    """
+
     def __init__(self, path: Path, node_name: str | None = None) -> None:
         self.path = path.absolute()
         self.node = self.path / "nodes" / (node_name or socket.gethostname())
@@ -123,7 +133,7 @@ class RunDirectory:
         return _read_address(self._address_files[0])
 
     def addresses(self) -> list[Address]:
-        """The leader's, and this node's: the leader may listen on its own loopback only."""
+        """The leader's address, then this node's, since the leader may listen on loopback only."""
         own = (file for file in self._address_files if not self._is_copied(file))
         return [address for address in map(_read_address, own) if address]
 

@@ -1,11 +1,14 @@
-"""The decisions that shape a run beyond its config. Each is tied to its place, and so replays."""
+"""The decisions that shape a run beyond its config.
+
+Each is tied to the place in the run at which it was made, so a replay meets it there again.
+"""
 
 from dataclasses import dataclass, replace
 
 from traind.core.progress import Progress
 
 Place = tuple[int, int, int]
-"""The step, the epoch and the position."""
+"""A point in a run: the step, the epoch, and the position in that epoch."""
 
 
 def place_of(progress: Progress) -> Place:
@@ -27,13 +30,18 @@ class DataSkip:
 
 @dataclass(frozen=True)
 class Steering:
+    """The LR scales, extra evaluations and skipped data that a run must follow.
+
+    The journal builds it from its entries, and the daemon hands it to each new set of ranks.
+    """
+
     scales: tuple[tuple[int, float], ...] = ()
     """From which step on the learning rate is multiplied by what, in order."""
     evaluations: frozenset[Place] = frozenset()
     skips: tuple[DataSkip, ...] = ()
 
     def scale_at(self, step: int) -> float:
-        """For the update after `step` completed ones."""
+        """The LR scale of the update that follows `step` completed ones."""
         return next((scale for start, scale in reversed(self.scales) if start <= step), 1.0)
 
     def leaves_out(self, progress: Progress) -> bool:
@@ -41,7 +49,7 @@ class Steering:
         return any(skip.covers(progress) for skip in self.skips)
 
     def scaled(self, step: int, scale: float) -> "Steering":
-        """It holds from here on, also over one that a replay has yet to reach."""
+        """Add a scale that holds from `step` on. It replaces any that a replay has yet to reach."""
         earlier = (entry for entry in self.scales if entry[0] < step)
         return replace(self, scales=(*earlier, (step, scale)))
 
@@ -52,7 +60,7 @@ class Steering:
         return replace(self, skips=(*self.skips, skip))
 
     def returned(self, step: int, scale: float) -> "Steering":
-        """Without what was decided after a checkpoint of this step and scale."""
+        """Drop all that was decided after a checkpoint of this step and scale."""
         return Steering(
             self.scaled(step, scale).scales,
             frozenset(place for place in self.evaluations if place[0] < step),

@@ -17,7 +17,7 @@ _READ_RETRY_SECONDS = (0.1, 0.3, 1.0, 2.0)
 
 
 class Store(Protocol):
-    """Objects under keys such as `a/b`.
+    """Objects under keys such as `a/b`, in a folder or a bucket. `open_store` makes one.
 
     A missing key raises `FileNotFoundError`. Any other `OSError` says nothing about the object.
     """
@@ -68,8 +68,10 @@ def with_retries(read: Callable[[], T], sleep: Callable[[float], None] = time.sl
 
 
 class FolderStore:
+    """A `Store` in a folder, on a local disk or on a network file system."""
+
     def __init__(self, root: Path, reads_once: bool = False) -> None:
-        """`reads_once`: no other process on this machine is about to read the same tensors."""
+        """With `reads_once`, tensors are read past the page cache, as nobody else wants them."""
         self._root, self._read = root, files.read_once if reads_once else files.read_into
         self._has_existed = False
         self._refuse_if_vanished()

@@ -42,6 +42,12 @@ OnLead = Callable[[Run, Commands], Answerer]
 
 
 class Daemon:
+    """One `traind run` process on one node, from its start to its exit code.
+
+    `api/server.py` makes it and awaits `live`. While it leads it has a `Run` and a `Supervisor`,
+    and while it follows it has a `Follower`. It ends its node's processes before it exits.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -58,11 +64,11 @@ class Daemon:
         self.token = _writing(directory.ensure_token)
         self.departure = Departure(config.settings.recovery.grace_seconds)
         self.run: Run | None = None
-        """While this node leads."""
+        """It is set while this node leads."""
         self.leader: Peer | None = None
-        """While it follows."""
+        """It is set while this node follows."""
         self.pulse: Pulse | None = None
-        """The last that it heard from a leader."""
+        """The last heartbeat that this node had from a leader."""
 
     @property
     def has_begun(self) -> bool:
@@ -81,6 +87,7 @@ class Daemon:
         return str(self.pulse.status["state"]) if self.leader else "recovering"
 
     def checkpoint(self, cause: str) -> None:
+        """Ask for a checkpoint, because a cloud has warned that this machine is at risk."""
         if self.leader:
             self.leader.tell(WantsCheckpoint(cause))
         elif self.run and self._commands and not self.run.is_ending:
@@ -88,7 +95,11 @@ class Daemon:
             self._commands.checkpoint()
 
     async def live(self, on_lead: OnLead) -> int:
-        """Returns the exit code. `on_lead` gives what answers the followers' HTTP requests."""
+        """Lead or follow until the run ends here, and return the exit code.
+
+        `on_lead` is called whenever this node becomes the leader. It returns the function that
+        answers the HTTP requests that followers hand on.
+        """
         timeout = self.config.settings.cluster.node_timeout_seconds
         election = Election(open_store(self._store), self._identity, self.token, timeout)
         code = None
@@ -107,7 +118,7 @@ class Daemon:
         return code
 
     async def _tell_webhook(self, code: int) -> None:
-        """The leader tells how the run ended, and any node that it was preempted."""
+        """The leader reports how the run ended. A follower reports only its own preemption."""
         url, run = self.config.settings.api.webhook, self.run
         outcome = run.lifecycle.outcome if run else "preempted" if code == EXIT_PREEMPTED else None
         is_old_news = outcome == "finished" and not self.has_begun
@@ -126,7 +137,7 @@ class Daemon:
         return Ended(EXIT_PREEMPTED)
 
     async def _lead(self, lead: Lead | None, on_lead: OnLead) -> int | None:
-        """Returns `None` if another daemon has had a say since, and this one must start anew."""
+        """Returns the exit code, or `None` if another daemon took over and this must start anew."""
         if (records := await self._read_store(lead)) is None:
             return None
         if records.is_empty and self.pulse and self.pulse.is_stored:
@@ -161,7 +172,7 @@ class Daemon:
         return None if starts_anew else code
 
     async def _read_store(self, lead: Lead | None) -> Records | None:
-        """It may take long. The API answers meanwhile, and the other nodes must not give up."""
+        """Read it in a thread and keep the lease meanwhile, since a large store takes long."""
 
         def read() -> Records:
             records = open_records(self.directory, self._store)

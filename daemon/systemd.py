@@ -14,7 +14,7 @@ _STATUS_SECONDS = 1.0
 
 
 async def notify_systemd(describe: Callable[[], str]) -> None:
-    """It runs on the supervisor's event loop, so the pings stop if that is stuck."""
+    """Ping systemd from the supervisor's event loop, so that the pings stop if that is stuck."""
     name = os.environ.get("NOTIFY_SOCKET")
     if not name:
         return

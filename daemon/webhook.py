@@ -13,7 +13,7 @@ _DELAYS = (0.0, 0.5, 1.0)
 
 
 async def call_webhook(url: str, outcome: str, node: str, status: dict[str, Any]) -> None:
-    """The URL may be a secret, so no message has it."""
+    """Post the outcome, with a few tries. The URL may be a secret, so no message quotes it."""
     error = status.get("last_error") if outcome == "failed" else None
     text = f"traind run {status.get('run_id')} on {node}: {outcome} at step {status.get('step')}"
     body = {"event": outcome, "node": node, "text": text, "error": error, "status": status}

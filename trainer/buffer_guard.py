@@ -50,7 +50,7 @@ class BufferGuard:
                 buffer.data = before.clone()
 
     def norm(self) -> torch.Tensor | float:
-        """If it is finite, nothing is `poisoned`."""
+        """The norm of all buffers. If it is finite, `poisoned` will find nothing."""
         floats = [now for _, now, _ in self._floats()]
         return nn.utils.get_total_norm(floats) if floats else 0.0
 

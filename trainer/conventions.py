@@ -22,6 +22,8 @@ class StepMistake(Exception):
 
 @dataclass(frozen=True)
 class Step:
+    """A step function, whatever form the user gave it, as `call(model, micro_batch)`."""
+
     call: Callable[[nn.Module, MicroBatch], object]
     key: KeyPath
     """The config key that an error names."""
@@ -32,11 +34,13 @@ class Step:
 
 @dataclass(frozen=True)
 class Steps:
+    """All of a job's step functions. `build/steps.py` finds them, and `Task` calls them."""
+
     train: dict[str, Step]
-    """By optimizer."""
+    """The step that each optimizer minimises, by the optimizer's name."""
     evaluate: list[Step]
     objects: dict[str, Any]
-    """What was built for them, by component name. It may have state and parameters."""
+    """The objects behind the steps, by component name. They may have state and parameters."""
 
 
 def outline(data: object) -> str:

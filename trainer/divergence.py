@@ -49,7 +49,10 @@ def respond_to_bad_batch(job: Job, session: Session, bad: BadBatch, size: int) -
 
 
 def _save_before_an_epochs_end(job: Job, session: Session, past_batch: Progress) -> None:
-    """Its hooks, schedulers and validation would put the state before the streak out of reach."""
+    """Take a checkpoint from before the streak, if this bad batch is the epoch's last.
+
+    The epoch's hooks, schedulers and validation would put that state out of reach.
+    """
     if job.data.train.is_used_up(past_batch):
         with _before_the_streak(job.progress):
             session.schedule_checkpoint("failure")

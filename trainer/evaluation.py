@@ -105,7 +105,7 @@ def _tensors(job: Job, models: dict[str, nn.Module]) -> list[torch.Tensor]:
 
 
 def _fingerprint(tensors: Iterable[torch.Tensor]) -> str:
-    """In float32 at least, since a 16-bit sum would round a small change away."""
+    """Sum each tensor, in float32 at least, since a 16-bit sum would round a change away."""
     weights = (local(weight).detach() for weight in tensors)
     return repr([(w.float() if w.element_size() < 4 else w).sum().item() for w in weights])
 

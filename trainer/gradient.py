@@ -15,7 +15,7 @@ from traind.worker.fetch import Fetch, Number
 
 @dataclass(frozen=True)
 class BadBatch:
-    """An optimizer made no update from it, and the buffers are as they were."""
+    """A batch from which an optimizer made no update. The buffers are as they were before it."""
 
     cause: str
     overflow: bool = False
@@ -26,14 +26,20 @@ class BadBatch:
 
 @dataclass(frozen=True)
 class GoodBatch:
+    """A batch whose loss, buffers and gradient are finite on every rank."""
+
     sums: Sums
     """The metrics of all ranks."""
     norm: float
-    """The gradient's, before clipping."""
+    """The gradient's norm, before clipping."""
 
 
 class Gradient:
-    """Every rank makes one, and calls `judge`. Until then the host need not wait for a GPU."""
+    """One optimizer's gradient for one batch. Making it runs the forward and backward passes.
+
+    Every rank makes one in `train_step`, and calls `judge`. Until then the host need not wait for a
+    GPU.
+    """
 
     def __init__(self, job: Job, name: str, batch: Batch, wants_alarm: bool = False) -> None:
         self._job, self._optimization = job, job.optimizations[name]
@@ -47,7 +53,7 @@ class Gradient:
         self._loss_count = len(losses)
         checked = [norm, job.buffers.norm(), *losses]
         self.alarm = _alarm(checked, job) if wants_alarm else None
-        """On the device, and alike on all ranks: unless it is 1, `judge` will find no fault."""
+        """A flag on the device, alike on all ranks. Unless it is 1, `judge` will find no fault."""
         alarm = 1.0 if self.alarm is None else self.alarm
         self._fetch = Fetch([alarm, *checked, *self._tally.numbers])
         if self._max_norm is not None and not self._is_part:

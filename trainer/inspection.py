@@ -102,11 +102,13 @@ class ModuleReport:
 
 @dataclass(frozen=True)
 class ModelReport:
+    """What `traind report` shows. Its members are public, as those of `--json`."""
+
     modules: list[ModuleReport]
     trainable: int
     frozen: int
     samples: int
-    """In the micro-batch that the operations and the memory were measured on."""
+    """The size of the micro-batch that the operations and the memory were measured on."""
     forward_flops: int
     backward_flops: int
     state_bytes: int

@@ -14,7 +14,7 @@ from traind.worker.group import Group
 
 
 class Losses:
-    """Those of one step function on one batch. Every rank makes one, and calls `finish`.
+    """The losses of one step function on one batch. Every rank makes one, and calls `finish`.
 
     A loss is a mean over samples, unless the step says otherwise. Where its targets can be counted
     from the batch, each share is known beforehand. Where the step returns `mean_over`, the total is
@@ -71,7 +71,7 @@ class Losses:
                     local(weight.grad).mul_(factor)
 
     def _total(self, weights: list[Number]) -> torch.Tensor:
-        """Over all ranks, and on the device, so that the host need not wait. It is never 0."""
+        """Sum over all ranks, on the device so that the host need not wait. It is never 0."""
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         for weight in weights:
             total += weight

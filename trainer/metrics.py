@@ -35,7 +35,7 @@ class Tally:
             self._entries.append((name, own.value, own.weight))
 
     def values(self, name: str) -> list[Number]:
-        """One that has no weight counts as 0: a mean over nothing is NaN, and no fault."""
+        """The values of this name. One with no weight counts as 0, since its NaN is no fault."""
         return [_counted(value, weight) for own, value, weight in self._entries if own == name]
 
     @property

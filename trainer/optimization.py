@@ -27,6 +27,8 @@ _SCHEDULED_KEYS = frozenset(
 
 @dataclass(frozen=True)
 class Schedule:
+    """All that changes an optimizer's learning rate: its scheduler and its warm-up."""
+
     scheduler: Any = None
     interval: str | None = None
     metric: str | Callable[[], str | None] | None = None
@@ -48,7 +50,7 @@ class Optimization(OptimizerState):
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
 
     def lr(self, step: int, scale: float = 1.0) -> list[float]:
-        """What the update after `step` completed ones uses."""
+        """The groups' learning rates in the update that follows `step` completed ones."""
         rates = (group.get("lr") for group in self.optimizer.param_groups)
         warmed = self.schedule.warmup.apply([float(r) for r in rates if r is not None], step)
         return [rate * scale for rate in warmed]

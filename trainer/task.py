@@ -21,17 +21,23 @@ _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Output:
+    """What a step function returned for one micro-batch, checked and sorted."""
+
     returned: dict[str, Any]
     logged: dict[str, Any]
     """The single numbers among `returned` and its `log_vars`. Some may be `Weighted`."""
     weight: Number
-    """Of `logged` in a mean."""
+    """The weight that the values in `logged` have in a mean."""
     mean_over: Number | None
     """What the loss is a mean over, where that is not the samples."""
 
 
 class Task(nn.Module):
-    """DDP wraps this module, so the step function gets the user's own model, methods and all."""
+    """The user's model with its step functions. Calling it runs one step on one micro-batch.
+
+    DDP wraps this module and not the model, so the step function gets the user's own model, methods
+    and all.
+    """
 
     def __init__(
         self, model: nn.Module, steps: Steps, config: Config, device: torch.device, is_sharded: bool

@@ -9,6 +9,8 @@ from traind.core.config.features import GroupWarmupConfig, WarmupConfig
 
 @dataclass(frozen=True)
 class Warmup:
+    """Lowers the scheduled rates in the first steps, for all groups or for some."""
+
     overall: WarmupConfig | None = None
     by_group: Sequence[GroupWarmupConfig | None] = ()
 

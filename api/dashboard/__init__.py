@@ -35,6 +35,8 @@ _HEADERS = {
 
 
 class Dashboard:
+    """The outermost ASGI layer. It answers for its own files, and passes all else on."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         # Read at once: no request names a file, and an upgrade cannot change a running daemon.

@@ -1,1 +1,1 @@
-"""The files that `traind init` copies."""
+"""The project that `traind init` copies. It is the user's code, and traind never imports it."""

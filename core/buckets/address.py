@@ -27,6 +27,8 @@ _NO_SECRETS = "Credentials belong in the environment, never in the URL"
 
 @dataclass(frozen=True)
 class BucketAddress:
+    """A parsed store URL, such as `s3://bucket/path?region=...`."""
+
     scheme: str
     bucket: str
     path: str
@@ -50,7 +52,7 @@ def is_url(location: str) -> bool:
 
 
 def parse_address(url: str) -> BucketAddress:
-    """Its errors quote nothing that could be a secret."""
+    """Parse a store's URL. The errors quote no part of it that could be a secret."""
     scheme, _, rest = url.partition("://")
     if scheme not in _OPTIONS:
         named = f"{scheme}://" if re.fullmatch(r"[a-zA-Z\d]{1,8}", scheme) else "this URL"

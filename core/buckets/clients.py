@@ -16,7 +16,7 @@ Client = S3Store | GCSStore | AzureStore
 
 @dataclass(frozen=True)
 class Patience:
-    """In seconds. A dead store fails a call within the sum of the last three."""
+    """A client's time limits, in seconds. A dead store fails within the sum of the last three."""
 
     request: float
     retries: int

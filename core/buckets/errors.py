@@ -44,7 +44,7 @@ def describe(error: Exception, where: str) -> RequestError:
 
 
 def scrub(text: str) -> str:
-    """Without the environment's secrets, and without any URL's query or password."""
+    """Remove the environment's secrets from a text, and the query and password of any URL in it."""
     secrets = {
         form
         for name, value in os.environ.items()

@@ -32,7 +32,10 @@ def open_store_apart(location: str, reads_once: bool = False) -> Store:
 
 
 class StoreProcess:
-    """The child ends when this object is dropped. Tensors come back through shared memory."""
+    """A `Store` that hands each call to a child process. Ranks read a bucket through it.
+
+    Tensors come back through shared memory. The child ends when this object is dropped.
+    """
 
     def __init__(self, location: str) -> None:
         self._address = parse_address(location)

@@ -40,7 +40,10 @@ def part_size(total: int) -> int:
 
 
 class ObjectStore:
-    """Threads may share one. A process that has used one must not use obstore after a fork."""
+    """A `Store` in a bucket, which threads may share.
+
+    A process that has used one must not use obstore after a fork. See `process.py` for ranks.
+    """
 
     def __init__(self, address: BucketAddress) -> None:
         self._address = address
@@ -79,7 +82,7 @@ class ObjectStore:
 
     @functools.cached_property
     def has_conditional_writes(self) -> bool:
-        """Found by trial, since some stores refuse the condition and others ignore it."""
+        """Find it out by trial, since some stores refuse the condition and others ignore it."""
         try:
             if not all(self._put_tagged(_CONDITION_PROBE, b"", "", True) for _ in range(2)):
                 return True
@@ -141,7 +144,7 @@ class ObjectStore:
         return Uploads(self._address)
 
     def _put_tagged(self, key: str, data: Bytes, tag: str, if_absent: bool) -> bool:
-        """False if the condition failed."""
+        """Write an object with its tag. Returns False if `if_absent` was set and it exists."""
         view = _as_bytes(data)
         with self._request(key):
             try:
@@ -157,7 +160,7 @@ class ObjectStore:
         return True
 
     def _tag_of(self, key: str) -> str | None:
-        """`None` if there is no such object. The answer to a HEAD would not say what is missing."""
+        """The object's tag, or `None` if it is missing. A HEAD would not say what is missing."""
         try:
             with self._request(key):
                 return self._quick.get(self._address.path_of(key)).attributes.get(_WRITE_TAG, "")

@@ -21,6 +21,8 @@ _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Uploads:
+    """A bucket's unfinished uploads. `ObjectStore.discard_partial` has them aborted."""
+
     def __init__(self, address: BucketAddress) -> None:
         self._address = address
         self._client: Any = None

@@ -1,1 +1,5 @@
-"""The config file: read, validated, and compared with the one that a checkpoint holds."""
+"""The config file: read, validated, and compared with the one that a checkpoint holds.
+
+`loading.load_config` is the way in. `reader.py` parses the YAML, `schema.py` lists the keys, and
+`changes.py` says what may change on a resume. Nothing here imports or builds the user's code.
+"""

@@ -1,4 +1,8 @@
-"""Turns YAML text into plain values, and remembers the line of each key."""
+"""Turns YAML text into plain values, and remembers the line of each key.
+
+PyYAML parses the text. Its constructors are not used, since they lose the lines, let a duplicate
+key win silently, read `1e-3` as text, and put no limit on what aliases expand to.
+"""
 
 import itertools
 import json
@@ -56,6 +60,8 @@ def parse_scalar(text: str) -> str | int | float | None:
 
 @dataclass
 class Document:
+    """A file's values, with what an error message needs to point into the file."""
+
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     with_anchors: set[str | int] = field(default_factory=set)

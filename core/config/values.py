@@ -63,6 +63,8 @@ Patterns = Annotated[
 
 
 class Section(BaseModel):
+    """A part of the config. It refuses unknown keys, converts no types, and cannot be changed."""
+
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True
     )

@@ -18,7 +18,7 @@ async def ask_all(nodes: Sequence[Member], request: NodeRequest) -> list[NodeAns
 
 
 async def start_ranks(nodes: Sequence[Member], own: Node, plan: Plan) -> None:
-    """The first of them is this node. The others meet at two ports of its."""
+    """Start the ranks on all nodes. `own` is the first, and the others meet at its ports."""
     address = own.identity.address
     firsts = [0, *itertools.accumulate(member.ranks for member in nodes)]
     with contextlib.ExitStack() as stack:

@@ -20,12 +20,16 @@ log = logging.getLogger("traind")
 
 @dataclass(frozen=True)
 class Lead:
+    """This node has won. It holds the lease, and followers will connect to `listener`."""
+
     lease: Lease
     listener: socket.socket
 
 
 @dataclass(frozen=True)
 class Follow:
+    """Another node leads, and this one is connected to it."""
+
     wire: wire.Wire
     leader: str
 
@@ -38,6 +42,12 @@ class Ended:
 
 
 class Election:
+    """Decides through the store whether this node leads or follows.
+
+    The `Daemon` awaits `hold` at its start, and again whenever it has lost its leader. A term is
+    created only if it is absent, so no two nodes win the same one.
+    """
+
     def __init__(self, store: Store, identity: NodeIdentity, token: str, timeout: float) -> None:
         self._store, self._identity, self._token, self._timeout = store, identity, token, timeout
         self._has_read = False

@@ -22,6 +22,12 @@ _TICK_SECONDS = 0.05
 
 
 class Follower:
+    """A node's life under one leader. The `Daemon` awaits `follow`.
+
+    It carries out the leader's requests on its `Node`, and passes on all that its ranks say. When
+    the leader is gone, it ends its ranks and its writer before it returns.
+    """
+
     def __init__(
         self,
         wire: Wire,

@@ -18,6 +18,8 @@ _REFUSED_SHARE = 0.25
 
 
 class Term(BaseModel):
+    """One leader's time in office, as the store has it. The holder raises `beat` while it lives."""
+
     daemon: str
     node: str
     address: str
@@ -30,7 +32,7 @@ class Term(BaseModel):
 
 
 def newest_term(store: Store) -> tuple[int, Term | None]:
-    """Its number, which is 0 if there is none, and the term if it can be read."""
+    """Returns its number, which is 0 if there is none, and the term if it can be read."""
     number = max(documents.numbers_in(store, _FOLDER), default=0)
     try:
         return number, documents.read(store, _key(number), Term) if number else None

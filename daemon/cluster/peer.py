@@ -23,6 +23,14 @@ _PARTS_UNDER_WAY = 8
 
 
 class Peer:
+    """Requests and notifications in both directions, over one `Wire`.
+
+    The leader has one for each follower, and a follower one for its leader. Messages are handled in
+    the order that they were sent, so a rank's last words arrive before the answer to `EndRanks`.
+    Every `ask` ends, with an answer or with the peer's loss. A long answer comes in parts, and a
+    slow reader holds up only its own.
+    """
+
     def __init__(
         self, wire: Wire, name: str, answer: Answerer, hear: Callable[[p.Notification], None]
     ) -> None:
@@ -35,7 +43,7 @@ class Peer:
         self.is_lost = False
 
     async def serve(self, timeout: float, heartbeat: Callable[[], p.Notification]) -> str:
-        """Until the peer is lost. Returns how."""
+        """Send heartbeats and handle messages until the peer is lost. Returns how it was lost."""
         beating = asyncio.create_task(self._beat(timeout / BEATS_IN_A_TIMEOUT, heartbeat))
         try:
             while True:

@@ -39,7 +39,7 @@ def shared_settings(config: Config) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Join:
-    """The leader refuses a node whose version or settings are not its own."""
+    """A follower's first request. The leader refuses it if the version or the settings differ."""
 
     name: str
     order: int
@@ -59,18 +59,22 @@ class Presence:
 
 @dataclass(frozen=True)
 class FromRank:
+    """What one of the follower's ranks, or its launcher, has said."""
+
     rank: int
     message: FromNode
 
 
 @dataclass(frozen=True)
 class WantsCheckpoint:
+    """The follower's cloud has warned that its machine is at risk."""
+
     cause: str
 
 
 @dataclass(frozen=True)
 class HttpRequest:
-    """One that the follower has authorised. The answer comes in parts, each an ASGI message."""
+    """An API request that the follower has authorised. Each part of the answer is ASGI's."""
 
     scope: dict[str, Any]
     body: bytes
@@ -91,6 +95,8 @@ class Pulse:
 
 @dataclass(frozen=True)
 class LogLine:
+    """A line of the leader's log, for the follower to log too."""
+
     level: int
     text: str
 
@@ -115,12 +121,16 @@ HttpPart = MutableMapping[str, Any]
 
 @dataclass(frozen=True)
 class Call:
+    """A request. Any number of `Part`s and then one `Reply` come back with its id."""
+
     id: int
     request: Request
 
 
 @dataclass(frozen=True)
 class Cancel:
+    """The caller no longer waits for the answer, as when an HTTP client has hung up."""
+
     id: int
 
 

@@ -25,12 +25,18 @@ class Member:
 
 
 class Roster:
+    """The nodes that are connected, and those among them that train.
+
+    `Followers` reports who comes and goes, and the supervisor asks `choose` between attempts. The
+    leader's own node is always the first of those that train.
+    """
+
     def __init__(self, own: Member, fewest: int, most: int, join_seconds: float) -> None:
         self.own, self.fewest, self.most = own, fewest, most
         self._join_seconds = join_seconds
         self.members = [own]
         self.active: list[Member] = []
-        """Those that run the ranks, or last did and hold the snapshots. In the ranks' order."""
+        """The nodes that run the ranks, or last did and hold the snapshots, in the ranks' order."""
 
     @property
     def lost(self) -> Member | None:
@@ -76,7 +82,7 @@ class Roster:
         return [member for member in self.active for _ in range(member.ranks)][rank]
 
     def choose(self, now: float, ranks: int | None = None) -> list[Member] | None:
-        """The nodes to train with, or `None` to wait. `ranks`: the run can use only this many."""
+        """The nodes to train with, or `None` to wait. With `ranks`, exactly that many must run."""
         own, available = self.own, self.available
         ranked = sorted(available, key=lambda m: (m is not own, m not in self.active, m.order))
         chosen = ranked[: self.most]

@@ -33,10 +33,12 @@ _MESSAGE_MODULES = (
 
 
 class WrongTokenError(ConnectionError):
-    pass
+    """The other end could not prove that it has the same token."""
 
 
 class Wire:
+    """Signed messages in order. `accept` and `connect` make one, after the handshake."""
+
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, keys: tuple[bytes, bytes]
     ) -> None:
@@ -110,7 +112,7 @@ def _sign(key: bytes, *parts: bytes) -> bytes:
 
 
 class _MessageReader(pickle.Unpickler):
-    """It makes plain data and our messages. Having the token must not mean running code here."""
+    """Unpickles only plain data and our messages, so the token gives no way to run code here."""
 
     def find_class(self, module: str, name: str) -> type:
         members = vars(sys.modules[module]) if module in _MESSAGE_MODULES else {}

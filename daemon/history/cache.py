@@ -41,9 +41,10 @@ class Backlog:
 
 
 class HistoryCache:
-    """It catches up when asked, and starts again whenever it is in doubt. One thread uses it.
+    """Answers queries from SQLite. Only the thread of `History` uses it.
 
-    Opening it costs the same at any size: damage is found by the checksums of what is read.
+    It catches up with the store when it is asked, and is built anew whenever it is in doubt.
+    Opening it costs the same at any size, since damage is found by the checksums of what is read.
     """
 
     def __init__(self, store: Store, run_id: str, file: Path | None) -> None:
@@ -53,7 +54,10 @@ class HistoryCache:
         self._failures = 0
 
     def ask(self, backlog: Backlog, query: Callable[[sqlite3.Connection], T]) -> T:
-        """It works for a short turn only, so that a long rebuild cannot hold up the exit."""
+        """Run a query, or raise `BehindError` after a short turn of catching up.
+
+        The turns are short so that a long rebuild cannot hold up the daemon's exit.
+        """
         try:
             database = self._open()
             if not self._catch_up(database, backlog):
@@ -111,7 +115,7 @@ class HistoryCache:
         return number == backlog.last
 
     def _applied(self, database: sqlite3.Connection, backlog: Backlog) -> int:
-        """Its last segment. An earlier daemon may have added some that never reached the store."""
+        """The cache's last segment. An earlier daemon may have added one that is not stored."""
         mark = database.execute("SELECT * FROM applied").fetchone()
         if mark is None:
             return 0

@@ -40,9 +40,11 @@ class Selection:
 
 
 class History:
-    """The event loop adds, rewinds, seals and queries. One other thread flushes.
+    """Every metric's values by step. `Records` adds to it, and the API queries it.
 
-    All work on the cache is done in order, in a thread of its own.
+    A query sees a point as soon as it is added, and the point is durable after `seal` and `flush`.
+    All is called on the event loop but `flush`, which runs in the store's thread. Work on the cache
+    is done in order, in a thread of its own.
     """
 
     def __init__(self, store: Store, run_id: str, cache_file: Path | None) -> None:
@@ -121,7 +123,7 @@ class History:
             return await self._ask(prepare)
 
     async def chunks(self, selection: Selection) -> AsyncIterator[Points]:
-        """Its points, a few at a time. They can be read more than once."""
+        """Yield a selection's points, a few at a time. A selection can be read more than once."""
         for start in selection.cached[::_CHUNK_POINTS]:
             stop = min(start + _CHUNK_POINTS, selection.cached.stop)
             async with self._long_answers:  # they take turns, so that a chart waits for one at most
@@ -133,7 +135,7 @@ class History:
     async def series(
         self, name: str, since_step: int = -1, max_points: int | None = None
     ) -> Series:
-        """A whole answer in memory."""
+        """Like `select`, but with all the points in memory."""
         series = Series()
         async for chunk in self.chunks(await self.select(name, since_step, max_points)):
             series.steps += chunk["step"].tolist()

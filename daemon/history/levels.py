@@ -37,7 +37,7 @@ def names_beyond(database: sqlite3.Connection, step: int) -> list[str]:
 
 
 class Levels:
-    """Whatever it reads is checked, and damage raises `sqlite3.DatabaseError`."""
+    """One metric's pages in the cache. Reading a damaged one raises `sqlite3.DatabaseError`."""
 
     def __init__(self, database: sqlite3.Connection, name: str) -> None:
         self._database, self._name = database, name
@@ -78,7 +78,7 @@ class Levels:
         self._set_count(count, self._step_at(count - 1) if count else -1)
 
     def points(self, start: int, stop: int, segment: int) -> Points:
-        """As they were when `segment` was the newest, so that a long answer is of one piece."""
+        """Read them as they were when `segment` was the newest, so a long answer is consistent."""
         rewound = self._database.execute(
             "SELECT number, data, min(by_segment) FROM rewound_pages "
             "WHERE name = ? AND number BETWEEN ? AND ? AND by_segment > ? GROUP BY number",

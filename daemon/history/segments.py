@@ -20,6 +20,8 @@ _FOLDER = "history"
 
 @dataclass
 class Series:
+    """One metric's points, in rising order of their steps."""
+
     steps: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
 
@@ -48,7 +50,7 @@ class Segment(BaseModel):
     series: dict[str, Series] = {}
 
     def digest(self) -> str:
-        """The same before it is written and after it is read."""
+        """A hash that is the same before the segment is written and after it is read."""
         digest = xxhash.xxh3_64(repr((self.keep_through, list(self.series))).encode())
         for series in self.series.values():
             digest.update(series.points().tobytes())

@@ -49,7 +49,7 @@ class Goodput:
         return self.activity in ("useful", "replayed")
 
     def settled(self) -> dict[str, float]:
-        """These never fall. They leave out the step in progress, whose use only its end shows."""
+        """The totals without the step in progress. Unlike `totals`, they never fall."""
         return dict(self._seconds) if self._is_in_a_step else self.totals()
 
     def totals(self) -> dict[str, float]:

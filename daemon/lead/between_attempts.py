@@ -21,12 +21,17 @@ _LOOK_SECONDS = 0.25
 
 
 class BetweenAttempts:
+    """Does all that needs the ranks to be gone. The supervisor awaits it before each attempt.
+
+    It also answers the orders that come in while there are no ranks to obey them.
+    """
+
     def __init__(self, run: Run, leader: Leader) -> None:
         self._run, self._leader, self._roster = run, leader, run.roster
         self._said = ""
 
     async def wait_for_work(self) -> bool:
-        """True once `roster.active` can start ranks. False means: leave."""
+        """Returns True once `roster.active` can start ranks, and False if the run is to leave."""
         run, roster = self._run, self._roster
         while not run.wishes.leaving:
             if run.wishes.fatal:
@@ -99,7 +104,7 @@ class BetweenAttempts:
                 member.dismiss("preempted")
 
     def _answer_orders(self) -> None:
-        """No ranks are there to do it."""
+        """Answer the open orders from what is in memory, since there are no ranks to do it."""
         leader = self._leader
         retry_at = leader.checkpointer.retry_at
         is_retry_due = retry_at and time.monotonic() > retry_at and not leader.checkpointer.is_busy

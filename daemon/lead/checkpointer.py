@@ -73,7 +73,7 @@ class Checkpointer:
         return task
 
     def sweep_soon(self) -> None:
-        """Delete what is forgotten. Nobody need wait for that."""
+        """Delete, in the background, the checkpoints that the catalog has forgotten."""
         self._track(asyncio.create_task(self._sweep()))
 
     async def settle(self) -> None:
@@ -196,7 +196,7 @@ class Checkpointer:
         return checkpoint
 
     def _kept(self, *coming: Progress) -> list[Checkpoint]:
-        """Those that stay, once checkpoints of these states have been committed too."""
+        """The checkpoints that will stay, once those of the `coming` states are committed too."""
         checkpoints, settings = self._records.catalog.checkpoints, self._run.config.settings
         progress = [*(checkpoint.progress for checkpoint in checkpoints), *coming]
         kept = retention.kept(progress, settings.checkpoint, rollback_reach(settings.recovery))
@@ -204,9 +204,9 @@ class Checkpointer:
         return [each for index, each in enumerate(checkpoints) if index in kept or each.id in held]
 
     def _held(self, step: int) -> set[str]:
-        """Those that no policy may prune once the run is at `step`.
+        """The checkpoints that no policy may prune once the run is at `step`.
 
-        Until it has got past all that was set aside, it may yet return to any of that line.
+        Until the run has got past all that was set aside, it may yet return to any of that line.
         """
         journal, wish = self._records.journal, self._run.wishes.rollback
         held = {*journal.pins, *([wish.target.id] if wish else [])}

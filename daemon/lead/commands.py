@@ -1,4 +1,4 @@
-"""Commands. Each records a wish at once, and is done when that has taken effect."""
+"""What a user can tell a run to do: pause, resume, stop, checkpoint, roll back, and more."""
 
 import asyncio
 import contextlib
@@ -23,13 +23,19 @@ _RECORDING_SECONDS = 2.0
 class _Effect(NamedTuple):
     step: int
     checkpoint: str | None = None
-    """The one that has the run's state after the command."""
+    """The checkpoint that holds the run's state after the command."""
 
 
 _Work = Coroutine[object, None, _Effect]
 
 
 class Commands:
+    """The one way in which the API steers a run.
+
+    Each method refuses, or else records a wish or an order and returns a pending `Command` at once.
+    That becomes `done` when it has taken effect, and `failed` if the run ends first.
+    """
+
     def __init__(self, run: Run, orders: Orders) -> None:
         self._run, self._orders = run, orders
         events = (entry.event for entry in run.records.journal.entries)

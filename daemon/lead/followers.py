@@ -30,6 +30,12 @@ _RELEASE_SECONDS = 2.0
 
 
 class Followers:
+    """Serves the other nodes, for as long as this daemon leads.
+
+    It keeps the roster up to date, passes what their ranks say to the attempt, and renews the
+    lease. If another node takes the lease, it aborts this daemon's run.
+    """
+
     def __init__(
         self,
         run: Run,
@@ -54,7 +60,10 @@ class Followers:
         self._tasks.add(asyncio.create_task(self._keep_lease()))
 
     async def close(self, outcome: Outcome | None, code: int) -> None:
-        """With no outcome this daemon was deposed, and the followers look for its successor."""
+        """Give up the lease, and dismiss the followers that are to exit too.
+
+        With no outcome this daemon was deposed, and the followers look for its successor.
+        """
         self._tap.close()
         await asyncio.sleep(0)  # the last lines of the log go first
         if outcome:

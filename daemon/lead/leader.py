@@ -45,7 +45,7 @@ class Leader:
 
     @property
     def snapshot(self) -> Staged | None:
-        """The newest in memory, unless a node that had a share of it is lost."""
+        """The newest snapshot in memory, unless a node that had a share of it is lost."""
         return None if self._run.roster.lost else self.slots.newest
 
     def resume_point(self) -> FromMemory | FromCheckpoint | None:
@@ -56,7 +56,10 @@ class Leader:
 
     @property
     def needed_ranks(self) -> int | None:
-        """A stream's position is that of each rank, so such a run keeps its number of ranks."""
+        """The number of ranks that the run must keep, if it reads a stream.
+
+        A stream's position is saved for each rank, so it means nothing on another number.
+        """
         roster, saved = self._run.roster, self.slots.newest or self._run.records.catalog.newest
         ranks: int | None = saved.origin.facts.get(STREAM_READERS, [None])[0] if saved else None
         if ranks is None or self._run.accept_changes:
@@ -69,7 +72,7 @@ class Leader:
         return self._run.roster.choose(time.monotonic(), self.needed_ranks)
 
     def change_nodes(self, nodes: list[Member]) -> None:
-        """What the old one has in memory is given up. No write may be under way."""
+        """Train on these nodes, and give up the snapshots in memory. No write may be running."""
         self._run.roster.activate(nodes)
         self.slots.clear()
         self._slots_are_sized = False
@@ -97,7 +100,7 @@ class Leader:
             self._size_slots(sum(each.bytes for each in copies.values()))
 
     def obeyed(self, order: Order, place: Place) -> None:
-        """Recorded at once, so that no later checkpoint can be committed without it."""
+        """Record the order's effect at once, so that no checkpoint is committed without it."""
         if order.action == "scale":
             self._run.records.record(Rescale(step=place[0], scale=order.scale))
         elif order.action == "evaluate":
@@ -138,7 +141,7 @@ class Leader:
         self._flush_soon.set()
 
     async def keep_flushing(self) -> None:
-        """Between checkpoints too, so that the history in memory stays small."""
+        """Flush the records between checkpoints too, so that the history in memory stays small."""
         run, records = self._run, self._run.records
         while True:
             try:
@@ -150,7 +153,7 @@ class Leader:
             self._flush_soon.clear()
             try:
                 await records.flush()
-                # Only once an older one has loaded. Until then the user may yet mend them.
+                # Only after an older checkpoint has loaded: until then the user may mend these.
                 if run.lifecycle.phase in ("running", "paused"):
                     await records.in_thread(records.catalog.mark_damaged)
                 run.lifecycle.clear_failure("storage")

@@ -15,12 +15,20 @@ EVALUATION_NEEDS_THE_DEVICE = "cannot evaluate: the pause has freed the device"
 
 @dataclass(frozen=True)
 class Answer:
+    """The step at which an order was obeyed, and the write that it has started, if any."""
+
     step: int
     saving: Saving | None = None
     nothing_to_save: bool = False
 
 
 class Orders:
+    """The orders that the ranks have yet to answer.
+
+    Commands, the attempt and the leader issue them. Each new attempt calls `connect`, which sends
+    the open ones again, so an order is not lost with the ranks that first got it.
+    """
+
     def __init__(self) -> None:
         self._ids = itertools.count(1)
         self._open: dict[int, tuple[Order, asyncio.Future[Answer]]] = {}

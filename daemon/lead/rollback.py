@@ -13,7 +13,10 @@ from traind.daemon.records.checkpoints import go_back
 
 
 async def roll_back(run: Run, leader: Leader, diverged: Diverged) -> None:
-    """A run that has to leave first is not rolled back. The next daemon meets the same batch."""
+    """Set the run back after a divergence, or raise the error that ends it.
+
+    A run that has to leave first is not rolled back. The next daemon then meets the same batch.
+    """
     if diverged.action == "fail":
         raise run.lifecycle.fail("divergence", TraindError(_cause(diverged)))
     run.lifecycle.enter("recovering")
@@ -61,7 +64,7 @@ async def _roll_back_or_give_up(run: Run, leader: Leader, diverged: Diverged) ->
 
 
 async def _give_up(run: Run, leader: Leader, cause: str) -> TraindError:
-    """Stand the run where it had got to. Returns the error that ends it."""
+    """Return the run to the furthest step that it reached. Returns the error that ends it."""
     intact = run.records.catalog.intact
     order = furthest_first([entry.progress for entry in intact])
     if furthest := await _first_intact(run, [intact[index] for index in order]):

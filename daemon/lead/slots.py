@@ -8,6 +8,12 @@ _SPARE_BYTES = 256 << 20
 
 
 class Slots:
+    """Which slot holds a whole snapshot, which is being written, and which the ranks may use.
+
+    The attempt grants slots and the `Checkpointer` pins them. A pinned slot is never granted, and a
+    slot stops counting as whole before the ranks begin to overwrite it.
+    """
+
     def __init__(self) -> None:
         self.usable = 1
         """The second slot is used only once it is known to fit."""
@@ -29,7 +35,7 @@ class Slots:
         return self._granted
 
     def revoke(self) -> None:
-        """The ranks are gone."""
+        """Take the grant back, because the ranks are gone."""
         self._granted = None
 
     def overwriting(self, slot: int) -> None:

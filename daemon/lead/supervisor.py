@@ -35,8 +35,7 @@ class Supervisor:
     """Starts ranks again and again, until the run finishes, fails or is told to leave.
 
     The `Daemon` makes one each time that it becomes the leader, and awaits `run`. However the run
-    ends, the newest snapshot is saved first, unless the store, the fence or the grace time forbids
-    it.
+    ends, this first tries to save the newest snapshot, unless another daemon has taken over.
     """
 
     def __init__(self, run: Run, leader: Leader) -> None:

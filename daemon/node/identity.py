@@ -27,6 +27,8 @@ _ORDER_VARIABLES = (
 
 @dataclass(frozen=True)
 class NodeIdentity:
+    """This node's name and address, and how many nodes the run may have."""
+
     name: str
     order: int
     """The ranks are numbered node by node: the leader's first, then in this order."""
@@ -94,5 +96,5 @@ def family(address: str) -> socket.AddressFamily:
 
 
 def listen(address: str) -> socket.socket:
-    """On a free port. Left to itself, torch would listen on every interface."""
+    """Listen on a free port of this address. Left to itself, torch would use every interface."""
     return socket.create_server((address, 0), family=family(address), backlog=4096)

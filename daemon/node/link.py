@@ -11,8 +11,11 @@ from traind.core.channel import HEADER, Received, Sent, frame
 
 
 class Link(Generic[Sent, Received]):
-    """Unlike an asyncio stream, it delivers all that a dead child sent even if a write has failed.
-    A lost `Staging` would make a half-overwritten buffer pass for a whole one."""
+    """Sends to a child and hears from it, on the event loop.
+
+    Unlike an asyncio stream, it delivers all that a dead child sent even if a write has failed. A
+    lost `Staging` would make a half-overwritten buffer pass for a whole one.
+    """
 
     def __init__(self, on_message: Callable[[Received], None]) -> None:
         self.socket, self._child_end = socket.socketpair()
@@ -75,7 +78,7 @@ class Link(Generic[Sent, Received]):
 
 
 class ChildDied(Exception):
-    pass
+    """A child process or another node is gone, or could not do what it was asked."""
 
 
 class ReplyLink(Link[Sent, Received]):

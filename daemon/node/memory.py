@@ -16,7 +16,7 @@ _CGROUP_FILES = (
 
 
 def create_buffers(ranks: int) -> list[tuple[int, ...]]:
-    """Descriptors by rank and slot. They take no memory until a rank writes to them."""
+    """Returns descriptors by rank and slot. They take no memory until a rank writes to them."""
     return [
         tuple(memory_file(f"traind-snapshot-{rank}-{slot}") for slot in range(SLOTS))
         for rank in range(ranks)

@@ -24,6 +24,8 @@ _Link = Link[m.ToRanks, m.FromNode]
 
 
 class Ranks:
+    """This node's rank processes in one attempt. `Node` makes a new one for each."""
+
     def __init__(
         self,
         buffers: Sequence[tuple[int, ...]],
@@ -69,7 +71,7 @@ class Ranks:
         self._on_message(self._numbers[0], m.LauncherDied())
 
     def _stack(self, rank: int) -> str:
-        """What the rank's fault handler has written, on a crash or on request."""
+        """The stack that the rank has dumped, when it crashed or when `collect_stacks` asked."""
         return os.pread(self._stack_files[rank], 1 << 20, 0).decode(errors="replace").strip()
 
     async def collect_stacks(self) -> str:

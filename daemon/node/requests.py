@@ -13,12 +13,12 @@ class StartRanks:
 
 @dataclass(frozen=True)
 class CollectStacks:
-    pass
+    """Have each rank dump its Python stack, to show where it hangs."""
 
 
 @dataclass(frozen=True)
 class EndRanks:
-    """On its answer the ranks' last messages are in, and none can touch a buffer."""
+    """Kill the ranks. By the answer their last messages are in, and none can touch a buffer."""
 
 
 NodeRequest = StartRanks | CollectStacks | EndRanks | Write

@@ -23,7 +23,10 @@ _STARTED = time.time()
 async def watch_notices(
     config: Config, preempt: Callable[[str], None], checkpoint: Callable[[str], None]
 ) -> None:
-    """Both callbacks take the cause, for the log."""
+    """Call `preempt` when this machine must go, and `checkpoint` when it is only at risk.
+
+    Both get the cause, for the log.
+    """
     notices, grace = config.settings.notices, config.settings.recovery.grace_seconds
 
     async def drain_after(cause: Awaitable[str], key: str) -> None:

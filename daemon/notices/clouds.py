@@ -17,9 +17,11 @@ _AZURE_FIRST_REPLY_SECONDS = 130.0
 
 
 class Notice(NamedTuple):
+    """A provider's warning about this machine."""
+
     cause: str
     drain: bool
-    """Otherwise the machine is only at risk: take a checkpoint, and go on."""
+    """If it is false, the machine is only at risk, and the run takes a checkpoint and goes on."""
 
 
 class ReplyError(Exception):
@@ -27,6 +29,8 @@ class ReplyError(Exception):
 
 
 class Cloud(ABC):
+    """One provider's metadata service. `polling.py` asks it once a second."""
+
     endpoint: ClassVar[str] = "http://169.254.169.254"
     headers: ClassVar[dict[str, str]] = {}
 

@@ -6,6 +6,8 @@ log = logging.getLogger("traind")
 
 
 class Outage:
+    """Warns once when `action` begins to fail, and says so once when it works again."""
+
     def __init__(self, action: str) -> None:
         self._action = action
         self._is_on = False

@@ -30,7 +30,7 @@ def abandoned_by(records: Records, target: Checkpoint) -> list[str]:
 
 
 async def check_intact(records: Records, target: Checkpoint) -> None:
-    """Before the later ones are given up for it."""
+    """Verify a rollback's target, before the later checkpoints are given up for it."""
     try:
         await asyncio.to_thread(verify_checkpoint, records.store, target.id)
     except (errors.DamageError, OSError) as error:
@@ -38,10 +38,10 @@ async def check_intact(records: Records, target: Checkpoint) -> None:
 
 
 async def go_back(records: Records, target: Checkpoint, undoes_detours: bool = False) -> None:
-    """No checkpoint may be in the middle of being written.
+    """Make `target` the checkpoint that the run goes on from. No write may be under way.
 
-    On the user's request the later checkpoints are deleted. The daemon, which only ever
-    `undoes_detours`, sets them aside.
+    On the user's request the later checkpoints are deleted. With `undoes_detours`, which is the
+    journal's word for the daemon taking back its own rollbacks, they are only set aside.
     """
     find_checkpoint(records, target.id)  # it may have been found damaged meanwhile
     abandoned = [] if undoes_detours else abandoned_by(records, target)

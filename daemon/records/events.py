@@ -43,7 +43,10 @@ def event_order(identifier: str) -> tuple[int, ...]:
 
 
 class Events:
-    """The event loop adds and reads. One other thread flushes. Log lines are not stored."""
+    """The feed behind `/v1/events`. All but the log lines are stored.
+
+    The event loop adds and reads, and the store's thread flushes.
+    """
 
     def __init__(self, store: Store, generation: int) -> None:
         self._store, self._generation = store, generation

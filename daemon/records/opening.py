@@ -20,13 +20,13 @@ T = TypeVar("T")
 
 
 def run_apart(work: Coroutine[Any, Any, T]) -> T:
-    """With no daemon. In a thread of its own, since the caller's may have a loop, as Jupyter's."""
+    """Run async work with no daemon. It gets a thread, since the caller may have a loop already."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, work).result()
 
 
 def read_records(path: Path) -> Records:
-    """For looking at a run. A daemon may be running there, so its cache is left alone."""
+    """Open a run only to look at it. A daemon may be running there, so its cache is left alone."""
     directory = RunDirectory(path)
     link = directory.store_link()
     if not path.is_dir():
@@ -45,7 +45,7 @@ def read_records(path: Path) -> Records:
 
 
 def find_records(config: Config) -> Records | None:
-    """For looking at a config's run, if it has begun. On a new machine only the store knows."""
+    """Open a config's run to look at it, if it has begun. On a new machine only the store knows."""
     directory = RunDirectory(config.run_dir)
     if directory.store_link():
         return read_records(config.run_dir)
@@ -54,7 +54,7 @@ def find_records(config: Config) -> Records | None:
 
 
 def open_records(directory: RunDirectory, location: str) -> Records:
-    """For the daemon that leads the run."""
+    """Open a run for the daemon that leads it. Refuses a store that is not this run's."""
     link = directory.store_link()
     records = _open(directory, location, directory.history_cache)
     if link is None:

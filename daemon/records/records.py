@@ -30,7 +30,12 @@ FOLDERS = ("history", "probes", events.FOLDER, "checkpoints", "index", journal.F
 
 
 class Records:
-    """Nothing is written until the first `record`, so a start that fails changes nothing."""
+    """A run's journal, catalog, history and events, read from the store and written back to it.
+
+    The leader has one, and so has a command that works with no daemon. Changes hold in memory at
+    once, and are durable after `flush`. Nothing is written until the run is claimed, so a start
+    that fails changes nothing.
+    """
 
     def __init__(self, directory: RunDirectory, store: Store, cache_file: Path | None) -> None:
         self.directory, self.store = directory, store
@@ -82,7 +87,7 @@ class Records:
         await self.in_thread(lambda: self.catalog.arrange(self.journal.set_aside.keys()))
 
     def refuse_losses(self, accept: bool = False) -> None:
-        """A lost entry may have been an acknowledged command, or a rollback."""
+        """Refuse a journal with gaps: what is lost may be a command or a rollback."""
         if not (losses := self.losses()):
             return
         if not accept:
@@ -101,12 +106,13 @@ class Records:
         self.tensorboard = TensorBoard(self.directory.path / "tensorboard")
 
     def claim(self) -> None:
+        """Become the daemon that writes this run. The next `flush` fences the last one out."""
         if not self.is_claimed:
             self.is_claimed = True
             self.journal.append(self.run_id, self.generation, journal.Start())
 
     def record(self, event: Decision) -> None:
-        """It holds at once. It is durable after the next `flush`."""
+        """Add a decision to the journal. It holds at once, and is durable after the next `flush`."""
         self.claim()
         self.journal.append(self.run_id, self.generation, event)
 
@@ -129,6 +135,7 @@ class Records:
             self.tensorboard.add_probes(probes)
 
     async def flush(self) -> None:
+        """Make all records durable. Raises `FencedError` if another daemon has taken over."""
         self.claim()
         self.history.seal()
         await self.in_thread(self._flush)

@@ -12,17 +12,18 @@ _SOURCES = 2
 
 
 class Reuse:
-    """One thread uses it."""
+    """Remembers the large tensors of recent checkpoints. Only the store's thread uses it."""
 
     def __init__(self, store: Store, catalog: Catalog) -> None:
         self._store, self._catalog = store, catalog
         self._large: dict[str, list[tuple[str, Piece, StoredFile]]] = {}
 
     def offers(self, staying: Sequence[Checkpoint]) -> dict[str, list[tuple[Piece, StoredFile]]]:
-        """By tensor name. `staying` are the checkpoints that will outlast the next commit.
+        """The stored pieces that the next checkpoint may point to, by tensor name.
 
-        The new one shares no file with the newest of those. So checkpoints take turns between two
-        copies of a frozen weight, and one damaged file cannot take both of the last two.
+        `staying` are the checkpoints that will outlast the next commit. The new one shares no file
+        with the newest of those. So checkpoints take turns between two copies of a frozen weight,
+        and one damaged file cannot take both of the last two.
         """
         barred = set(staying[-1].files if staying else ())
         for identifier in self._catalog.damaged:

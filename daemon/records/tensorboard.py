@@ -14,7 +14,7 @@ log = logging.getLogger("traind")
 
 
 class TensorBoard:
-    """A failure to write is reported once, and ends these events but not the run."""
+    """Mirrors what `Records` gets. A failed write is reported once, and the run goes on."""
 
     def __init__(self, folder: Path) -> None:
         def module(name: str) -> Any:

@@ -15,7 +15,7 @@ from traind.trainer.features.set_metrics import SetMetric
 
 
 def build_hooks(config: Config, builder: Builder) -> list[tuple[object, float]]:
-    """Each with its priority."""
+    """Returns each hook with its priority."""
     hooks = []
     for index, spec in enumerate(config.settings.hooks):
         key = ("hooks", index)

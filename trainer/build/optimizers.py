@@ -50,7 +50,7 @@ def build_optimizers(
 def matching(
     config: Config, key: KeyPath, patterns: Sequence[str], names: Mapping[T, str]
 ) -> list[T]:
-    """Those whose name one of the patterns is found in. Each pattern must match something."""
+    """Pick the things in whose name one of the patterns is found. Each pattern must match one."""
     for pattern in patterns:
         if not any(re.search(pattern, name) for name in names.values()):
             examples = ", ".join(list(names.values())[:4]) or "none"

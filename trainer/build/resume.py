@@ -127,7 +127,7 @@ def load_state(job: Job, state: dict[str, Any], origin: Origin, anew: set[str]) 
 
 
 def _loose_layers(model: nn.Module) -> list[str]:
-    """Torch does not find those in a plain list or dict."""
+    """Warn of layers in a plain list or dict, where torch does not find them."""
     known, notes = set(map(id, model.parameters())), []
     for prefix, module in model.named_modules(prefix="model"):
         for name, value in vars(module).items():

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class EvenBatches:
+    """An epoch that is cut into batches of one size."""
+
     samples: int
     batch_size: int
     drop_last: bool
@@ -23,6 +25,8 @@ class EvenBatches:
 
 @dataclass(frozen=True)
 class ListedBatches:
+    """An epoch whose batches a batch sampler has chosen."""
+
     ends: Sequence[int]
     """The position just after each batch."""
 

@@ -162,6 +162,6 @@ class IndexedFeed:
 
 
 def _may_remember(sampler: Any) -> bool:
-    """torch's own do not, once their generators are seeded."""
+    """Whether a sampler's epoch may depend on earlier ones. torch's own, once seeded, do not."""
     parts = (part for part in (sampler, getattr(sampler, "sampler", None)) if part is not None)
     return any(not type(part).__module__.startswith("torch.utils.data.") for part in parts)

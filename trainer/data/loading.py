@@ -59,12 +59,12 @@ class Feed(Protocol):
         Its parts must all be taken before the next call."""
 
     def pass_over(self, progress: Progress) -> int:
-        """In place of `next_batch`. Returns the size of the batch that was left out."""
+        """Skip the next batch, in place of `next_batch`. Returns the size that it had."""
 
     def is_used_up(self, progress: Progress) -> bool: ...
 
     def steps_left(self, progress: Progress) -> int:
-        """In this epoch, as far as is known."""
+        """The steps that are left in this epoch, as far as that is known."""
 
     def evaluation_batches(self, before_each: Callable[[], None]) -> Iterator[MicroBatch | None]:
         """This rank's share of one pass, in as many rounds as on every other: `None` fills up."""
@@ -102,7 +102,7 @@ class Loading:
         return verb + {"train": "", "val": " validation", "test": " test"}[self.split]
 
     def loader_options(self) -> dict[str, Any]:
-        """For a loader over whole micro-batches, which come seeded and collated."""
+        """The arguments of a loader whose items are whole micro-batches, seeded and collated."""
         workers = self.config.num_workers
         return {
             "batch_size": None,

@@ -27,7 +27,7 @@ POSITION_IS_LOST = "a stream's position cannot be carried over, so this epoch's 
 
 @contextmanager
 def _as_the_only_worker() -> Iterator[None]:
-    """Many datasets split themselves over workers. Split twice, they would lose samples."""
+    """Hide the other loader workers. A dataset that split itself too would lose samples."""
     info, torch_worker._worker_info = torch_worker._worker_info, None
     try:
         yield

@@ -23,13 +23,13 @@ class Ema:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Otherwise it is in training mode, since `eval()` may fold an adapter into the weights."""
+        """Put it in eval mode only meanwhile, since `eval()` may fold an adapter into weights."""
         self.module.eval()
         yield
         self.module.train()
 
     def restart(self) -> None:
-        """From the live weights, as they are now."""
+        """Start the average again from the live weights."""
         state = self._live.state_dict()
         for name, value in state.items():
             state[name] = value if isinstance(value, torch.Tensor) else copy.deepcopy(value)
@@ -59,7 +59,7 @@ class Ema:
         torch._foreach_add_(averages, news, alpha=1 - decay)
 
     def state_dict(self) -> dict[str, int]:
-        """The counter. The weights are a component of their own, so that they can be exported."""
+        """Only the counter. The weights are a component of their own, so they can be exported."""
         return {"updates": self.updates}
 
     def load_state_dict(self, state: dict[str, int]) -> None:

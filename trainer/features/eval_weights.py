@@ -35,4 +35,4 @@ class EvalWeights:
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """They follow from the weights and the optimizer's state, so a resume needs none."""
+        """Do nothing, since these weights follow from the live ones and the optimizer's state."""

@@ -38,7 +38,10 @@ class Context:
 
 
 class HookState:
-    """While an evaluation runs, snapshots get the state from before it, as it will start again."""
+    """A hook's state as snapshots get it.
+
+    During an evaluation that is the state from before it, since a resume evaluates from the start.
+    """
 
     def __init__(self, hook: Any) -> None:
         self._hook = hook

@@ -14,7 +14,7 @@ from traind.worker.group import Group
 
 
 def metrics_in(module: object) -> list[Any]:
-    """Those that gather their own state in `compute`, also inside a collection or a model."""
+    """Find the torchmetrics objects in a model or a collection. They gather their own state."""
     modules = module.modules() if isinstance(module, nn.Module) else ()
     return [each for each in modules if is_metric(each)]
 
@@ -24,7 +24,10 @@ def is_metric(module: object) -> bool:
 
 
 def compute_over_ranks(name: str, metric: Any, group: Group) -> dict[str, float]:
-    """Every rank must call this. One that had no batch stays out: its empty lists do not gather."""
+    """Compute a metric over all ranks. Every rank must call this.
+
+    A rank that had no batch stays out of the gathering, since its empty lists would break it.
+    """
     parts = metrics_in(metric)
     were_fed = group.exchange(any(part.update_called for part in parts))
     if all(were_fed) or not any(were_fed):

@@ -11,7 +11,7 @@ import torch
 from traind.core.config.features import ProbesConfig
 from traind.core.errors import UsageError
 from traind.core.extras import optional_import
-from traind.core.probes import Histogram, Media, Probe, ProbeSet
+from traind.core.probes import Histogram, Media, Probe, ProbeKind, ProbeSet
 from traind.worker.group import Group
 
 _BINS = 50
@@ -19,15 +19,17 @@ _FRAME_MILLISECONDS = 125
 
 
 class Recording:
+    """What this rank has been handed since `start`, by the probe's name."""
+
     def __init__(self, max_items: int) -> None:
         self.max_items = max_items
-        self.items: dict[str, tuple[str, list[Any]]] = {}
+        self.items: dict[str, tuple[ProbeKind, list[Any]]] = {}
 
 
 recording: Recording | None = None
 
 
-def record(kind: str, name: str, value: Any) -> None:
+def record(kind: ProbeKind, name: str, value: Any) -> None:
     if recording is None:
         return
     first_kind, items = recording.items.setdefault(name, (kind, []))
@@ -57,7 +59,7 @@ def finish(group: Group, step: int, mode: str) -> ProbeSet | None:
     own, recording = recording, None
     if own is None:
         return None
-    merged: dict[str, tuple[Any, list[Any]]] = {}
+    merged: dict[str, tuple[ProbeKind, list[Any]]] = {}
     for rank_items in group.gather(own.items):
         for name, (kind, items) in rank_items.items():
             merged.setdefault(name, (kind, []))[1].extend(items)
@@ -67,7 +69,7 @@ def finish(group: Group, step: int, mode: str) -> ProbeSet | None:
     return ProbeSet(step=step, mode=mode, probes=probes) if probes else None
 
 
-def _merge(kind: Any, items: list[Any], max_items: int) -> Probe:
+def _merge(kind: ProbeKind, items: list[Any], max_items: int) -> Probe:
     if kind == "text":
         return Probe(kind=kind, texts=items[:max_items])
     if kind == "counts":
@@ -90,7 +92,7 @@ def _merge(kind: Any, items: list[Any], max_items: int) -> Probe:
 
 
 def _as_frames(name: str, value: Any) -> np.ndarray:
-    """Bytes shaped (N, H, W, C)."""
+    """Convert images to bytes of the shape (N, H, W, C)."""
     pixels = torch.as_tensor(value).detach().cpu()
     shape = tuple(pixels.shape)
     pixels = pixels.reshape((1,) * (4 - pixels.ndim) + shape)

@@ -12,7 +12,7 @@ _BY_TOKEN = ("ForMaskedLM", "ForTokenClassification")
 
 
 def token_counter(model: Any) -> Callable[[MicroBatch], Number] | None:
-    """`None` for a model whose loss is a mean over samples."""
+    """A function that counts a batch's targets, or `None` if the loss is a mean over samples."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper
     kinds = [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")]
     if any(kind.__name__ == "GenerationMixin" for kind in kinds) and model.can_generate():

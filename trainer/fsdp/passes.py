@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 class ShardedPasses(Passes):
-    """A rank that is short of a micro-batch repeats one, and takes nothing from it."""
+    """The passes under FSDP2, where all ranks must run the same number of micro-batches.
+
+    A rank that is short of one repeats another, and takes nothing from it.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class ShardedPasses(Passes):
         return own or moved(lent, self._device)
 
     def _average_scalars(self) -> None:
-        """FSDP2 cannot shard these, so every rank has them."""
+        """Average the gradients of weights with no dimensions, which FSDP2 cannot shard."""
         if scalars := [weight for weight in self._task.parameters() if weight.ndim == 0]:
             own = [None if weight.grad is None else weight.grad.item() for weight in scalars]
             for weight, *gradients in zip(scalars, *self._group.exchange(own), strict=True):

@@ -17,7 +17,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class _Recast:
-    """In place of a view of a weight's copy."""
+    """What autograd saves in place of a view of a weight's 16-bit copy."""
 
     weight: torch.Tensor
     dtype: torch.dtype
@@ -44,7 +44,7 @@ class _Kept:
 
 
 class Recasts:
-    """Covers every trainable weight, and the frozen weights of `nn.Linear` layers."""
+    """Drops the copies of all trainable weights, and of the frozen ones of `nn.Linear` layers."""
 
     def __init__(self, root: nn.Module) -> None:
         self._in_use: torch.Tensor | None = None

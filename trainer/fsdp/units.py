@@ -28,7 +28,10 @@ class Root(nn.Module):
 
 
 def choose_units(model: nn.Module, config: Config) -> list[nn.Module]:
-    """Inner ones first. A module that shares a weight with one outside it stays with its parent."""
+    """The modules that `cluster.wrap` names, with the inner ones first.
+
+    A module that shares a weight with one outside it stays with its parent.
+    """
     if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         cause = f"fsdp needs torch 2.13 or later, and this is {torch.__version__}"
         raise config.source.error(("cluster", "strategy"), f"{cause}. Upgrade it, or use ddp")
@@ -57,7 +60,7 @@ def choose_units(model: nn.Module, config: Config) -> list[nn.Module]:
 def shard(
     inner: nn.Module, model: nn.Module, config: Config, mesh: DeviceMesh, device: torch.device
 ) -> Root:
-    """`inner` is `model`, or has it."""
+    """Shard `inner`, which is `model` or contains it. Every rank must call this."""
     root = Root(inner)
     names = {module: name for name, module in model.named_modules()}
     for unit in (*choose_units(model, config), root):

@@ -11,11 +11,13 @@ from traind.worker.group import Group
 
 
 class Usage:
+    """Notes which weights get a gradient, so that `ShardedPasses` can clear the others'."""
+
     def __init__(self, root: nn.Module) -> None:
         self._weights = list(root.parameters())
         self._watched: set[int] = set()
         self.used: set[int] = set()
-        """On this rank, by their index."""
+        """The indices of the weights that this rank has used in this step."""
         indices = {weight: index for index, weight in enumerate(self._weights)}
         for unit in filter(lambda module: isinstance(module, FSDPModule), root.modules()):
             places = [

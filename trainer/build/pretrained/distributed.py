@@ -29,7 +29,7 @@ _IN_METADATA: dict[tuple[str, str], object] = {
 
 
 class _Planner(DefaultLoadPlanner):
-    """torch's own unpickles whatever is no tensor with no limits."""
+    """Limits what may be unpickled. torch's own planner would load any object."""
 
     def __init__(self, trust: bool) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)

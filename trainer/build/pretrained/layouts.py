@@ -26,7 +26,7 @@ class Counters:
     """How far another trainer had come. Whatever its checkpoint does not tell is None."""
 
     epoch: int | None = None
-    """Completed ones."""
+    """The number of completed epochs."""
     step: int | None = None
     steps_in_epoch: int | None = None
     steps_per_epoch: float | None = None
@@ -41,7 +41,7 @@ class Foreign:
     weights: Mapping[str, Weights]
     """Every set of named tensors, by its key."""
     usual_key: str | None = None
-    """That of the model's weights, if the layout is a known one."""
+    """The key of the model's weights, if the layout is a known one."""
     ema: Weights | None = None
     ema_updates: int | None = None
     optimizers: Mapping[str, Any] = field(default_factory=dict)
@@ -105,7 +105,7 @@ def _tensors(part: Mapping[object, object]) -> Weights:
 
 
 def _lightning_counters(content: object) -> Counters | None:
-    """Its `epoch` is the index of the current epoch during a fit, and one more after the fit."""
+    """Read Lightning's loops. Its plain `epoch` would be one higher after a fit than during it."""
     loop, step = _first(content, "loops.fit_loop"), _count(content, "global_step")
     if not isinstance(loop, Mapping) or step is None:
         return None
@@ -126,7 +126,7 @@ def _lightning_counters(content: object) -> Counters | None:
 
 
 def _transformers_counters(state: object) -> Counters | None:
-    """Its `epoch` has a fraction, which counts micro-batches."""
+    """Read the state of transformers' Trainer, whose `epoch` has a fraction."""
     epochs, step = _first(state, "epoch"), _count(state, "global_step")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf or not step:
         return None

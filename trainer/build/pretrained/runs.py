@@ -40,6 +40,8 @@ def open_run(path: Path, config: Config, group: Group) -> "OtherRun | None":
 
 
 class OtherRun:
+    """A checkpoint of another traind run, as `Init` sees it. That run's store is only read."""
+
     def __init__(self, location: str, identifier: str | None, config: Config, group: Group) -> None:
         store = open_store_apart(location)
         if identifier is None:
@@ -61,7 +63,10 @@ class OtherRun:
         self._keeps_data_state = True
 
     def read(self, to_resume: bool) -> Foreign:
-        """A schedule-free optimizer trains at other weights than those that it evaluates."""
+        """Read the weights, and `to_resume` the optimizers too.
+
+        Unless it is to resume, it prefers the weights that a schedule-free optimizer evaluates.
+        """
         kinds = ("model", "ema", *(("optimizer", "scaler") if to_resume else ("evaluated",)))
         state = self.saved.load_components(
             {name for name in self.saved.components if name.partition(".")[0] in kinds}
@@ -77,7 +82,7 @@ class OtherRun:
 
     @property
     def has_same_readers(self) -> bool:
-        """Whether a stream's saved position would mean the same now. It is true of other data."""
+        """Whether a stream's saved position would mean the same now. With no stream, it does."""
         readers = [self._group.size, self._config.settings.data.num_workers]
         return bool(self.saved.origin.facts.get(STREAM_READERS, readers) == readers)
 

@@ -48,7 +48,7 @@ vars(_LIMITED_PICKLE).update(
 
 
 def read_file(file: Path, trust: bool) -> Any:
-    """What `torch.save` or safetensors wrote."""
+    """Read a file that `torch.save` or safetensors wrote."""
     try:
         with file.open("rb") as stream:
             start = stream.read(16)
@@ -66,7 +66,7 @@ def read_file(file: Path, trust: bool) -> Any:
 
 
 def read_stream(stream: IO[bytes], trust: bool) -> Any:
-    """What `torch.save` wrote."""
+    """Read what `torch.save` wrote. Without `trust`, only harmless types are unpickled."""
     try:
         return torch.load(stream, map_location="cpu", weights_only=not trust)
     except pickle.UnpicklingError:

@@ -17,9 +17,11 @@ _SHOWN_NAMES = 8
 
 @dataclass(frozen=True)
 class Match:
+    """How well a set of weights fits the model."""
+
     fitting: Weights
     misfits: str
-    """A line for each kind of them, and empty if there are none."""
+    """A line each for the missing, unexpected and mismatched names. It is empty if all fit."""
 
 
 def match(weights: Weights, own: Weights) -> Match:
@@ -101,7 +103,7 @@ def _prefixes(weights: Weights, own: Weights) -> set[str]:
 
 
 def unwrapped(weights: Weights, wanted: Mapping[str, object]) -> dict[str, Any]:
-    """Without the prefixes of DDP and torch.compile, unless the model's own name has them."""
+    """Strip the prefixes of DDP and torch.compile, unless the model's own name has them."""
 
     def strip(name: str) -> str:
         while name not in wanted and name.startswith(_WRAPPERS):

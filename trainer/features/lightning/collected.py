@@ -106,7 +106,7 @@ class _Unsavable(Exception):
 
 
 def _modules(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
-    """Other layers are left alone: their attributes are caches that only they understand."""
+    """Yield the Lightning modules and metric objects. Other layers' attributes are only caches."""
     for prefix, root in roots.items():
         for path, module in root.named_modules(prefix=prefix):
             is_collection = hasattr(module, "compute_groups")
@@ -142,7 +142,10 @@ def _marks(owner: object, found: list[object]) -> dict[str, object]:
 
 
 def _mark(value: object, found: list[object], above: set[int]) -> object:
-    """It compares equal as long as the value stays the same. `found` gets the objects in there."""
+    """A value that compares equal for as long as `value` is unchanged.
+
+    The objects inside `value` are added to `found`, which keeps their ids from being reused.
+    """
     if isinstance(value, _PLAIN):
         return type(value), value
     found.append(value)
@@ -207,7 +210,7 @@ def _is_savable(value: object) -> bool:
 
 
 def _copy(value: object, path: codec.TreePath, device: torch.device | None) -> Any:
-    """Through the snapshot's own encoding, which leaves autograd's graphs behind."""
+    """Copy a value through the snapshot's own encoding, which leaves autograd's graphs behind."""
     tensors: dict[str, torch.Tensor] = {}
 
     def store(place: codec.TreePath, tensor: torch.Tensor) -> str:

@@ -26,7 +26,7 @@ POSITIONAL_OPTIONS = (
     "add_dataloader_idx",
     "batch_size",
 )
-"""Those of `log` and `log_dict`, in their order."""
+"""The options of `log` and `log_dict`, in their order."""
 
 _LOGGED_LOSS = "logged_loss"
 """Where training_step's logged `loss` goes if it is not the one that is trained on."""
@@ -187,7 +187,7 @@ class Logbook:
 
 
 def _version(value: object) -> int | None:
-    """It rises with each change in place."""
+    """A tensor's version, which rises with each change in place."""
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
 
 

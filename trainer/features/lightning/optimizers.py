@@ -12,6 +12,8 @@ from traind.trainer.features.lightning.support import refusal
 
 @dataclass(frozen=True)
 class Configured:
+    """The one optimizer of a `LightningModule`, with its scheduler's settings."""
+
     optimizer: torch.optim.Optimizer
     scheduler: Any
     interval: str

@@ -9,7 +9,7 @@ from traind.worker.group import Group
 
 
 class StandIn:
-    """It answers as `lightning.Trainer` would, and refuses by name what it cannot answer."""
+    """Answers as `lightning.Trainer` would, and refuses by name what it cannot answer."""
 
     def __init__(self, config: Config, group: Group, progress: Progress) -> None:
         self._config, self._progress = config, progress
