@@ -112,7 +112,7 @@ class Records:
             self.journal.append(self.run_id, self.generation, journal.Start())
 
     def record(self, event: Decision) -> None:
-        """Add a decision to the journal. It holds at once, and is durable after the next `flush`."""
+        """Add a decision to the journal. It holds at once, and the next `flush` stores it."""
         self.claim()
         self.journal.append(self.run_id, self.generation, event)
 
