@@ -18,7 +18,7 @@ from traind.api.server import run_daemon
 from traind.cli import text
 from traind.cli.console import RunConsole
 from traind.core import process
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.core.errors import EXIT_FAILED, EXIT_PREEMPTED, TraindError
 from traind.daemon.daemon import Daemon
 from traind.daemon.lead.run import Run
@@ -32,7 +32,7 @@ _LOG_FILE_BYTES = 50 << 20
 
 
 def run_config(
-    config: Config,
+    config: AnyConfig,
     accept_changes: bool,
     watch: Callable[[Run], None] = lambda _: None,
     json_logs: bool = False,
@@ -61,9 +61,8 @@ def run_config(
     # Neither the loop nor the interpreter is shut down in order: that would wait for threads that
     # are stuck on storage.
     try:
-        code = asyncio.new_event_loop().run_until_complete(
-            run_daemon(config, accept_changes, Observer())
-        )
+        life = run_daemon(config, accept_changes, Observer())
+        code = asyncio.new_event_loop().run_until_complete(life)
     except TraindError as error:
         log.error("%s", error)
         code = error.exit_code
@@ -84,7 +83,7 @@ def run_config(
 
 
 def _exit_if_stuck(departure: Departure) -> None:
-    """The daemon keeps its deadline. This is for when its own last steps are stuck."""
+    """End the process just after the grace time, in case the daemon's own exit is stuck."""
     while not departure.is_overdue(time.monotonic() - 0.75):
         time.sleep(0.25)
     os._exit(EXIT_PREEMPTED)

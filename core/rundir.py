@@ -23,6 +23,8 @@ _DEFAULT_STORE = "store"
 
 @dataclass(frozen=True)
 class Address:
+    """Where a running daemon answers. It is the content of `api.json`."""
+
     url: str
     pid: int
     run_id: str
@@ -37,13 +39,21 @@ def daemon_id() -> str:
 
 @dataclass(frozen=True)
 class StoreLink:
+    """Which run a directory belongs to, and where its store is. It is kept in `run.json`."""
+
     run_id: str
     store: str
     generation: int = 0
-    """Of the last daemon that is known to have written there. It tells a stale copy."""
+    """The last generation known to have written there. A store with less is a stale copy."""
 
 
 class RunDirectory:
+    """The files by which clients find a run, and by which a node keeps a second daemon out.
+
+    The daemon writes them while it holds `locked`, and any client may read them. A resume needs
+    none of them, since the store has all of the run.
+    """
+
     def __init__(self, path: Path, node_name: str | None = None) -> None:
         self.path = path.absolute()
         self.node = self.path / "nodes" / (node_name or socket.gethostname())
@@ -61,17 +71,10 @@ class RunDirectory:
     @contextlib.contextmanager
     def locked(self, is_alone: bool = True) -> Iterator[None]:
         """Hold this node's lock. If no run comes to live here, leave no trace of the attempt."""
-        made = [
-            path
-            for path in (
-                self.token_file,
-                self.certificate_file,
-                self._lock_file,
-                self.node,
-                *self.node.parents,
-            )
-            if not path.exists() and is_alone  # other nodes may be using the token
-        ]
+        files = (self.token_file, self.certificate_file, self._lock_file)
+        # Among other nodes nothing is removed, since they may be using the token.
+        removable = (*files, self.node, *self.node.parents) if is_alone else ()
+        made = [path for path in removable if not path.exists()]
         try:
             self.node.mkdir(parents=True, exist_ok=True)
             lock = self._lock_file.open("ab")
@@ -130,7 +133,7 @@ class RunDirectory:
         return _read_address(self._address_files[0])
 
     def addresses(self) -> list[Address]:
-        """The leader's, and this node's: the leader may listen on its own loopback only."""
+        """The leader's address, then this node's, since the leader may listen on loopback only."""
         own = (file for file in self._address_files if not self._is_copied(file))
         return [address for address in map(_read_address, own) if address]
 

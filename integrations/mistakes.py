@@ -23,7 +23,7 @@ _MOST_WRAPPERS = 3
 
 
 def refuse_builtin_enumerate(tree: ast.Module, file: Path) -> None:
-    """Wherever the script's text shows it: around `run.batches`, a `tqdm` of it, or a name for it."""
+    """Wherever the text shows it: around `run.batches`, a `tqdm` of it, or a name for it."""
     runs = {"run"} | {
         ast.unparse(target)
         for node in ast.walk(tree)

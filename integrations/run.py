@@ -16,7 +16,7 @@ RANK_PID = "TRAIND_RANK_PID"
 
 
 class _Loop(Generic[T]):
-    """Stands for what it wraps, with its length and its attributes. It can be gone through again."""
+    """Stands for what it wraps, with its length and its attributes. It can be used again."""
 
     def __init__(self, engine: Engine, kind: Kind, wrapped: Any, first: int | None = None) -> None:
         self._engine, self._kind, self._first = engine, kind, first
@@ -82,7 +82,7 @@ class Run:
 
     @property
     def catching_up(self) -> bool:
-        """Whether a resume is redoing lines before the saved place. The weights are not yet loaded."""
+        """Whether a resume is redoing lines before the saved place. No weight is loaded yet."""
         return self._engine.is_catching_up
 
 

@@ -273,7 +273,8 @@ class SavingEngine(Engine):
             self._begin_fresh()
         if self._has_updated and not self.loops.nesting:
             self.warn(
-                "an optimizer steps outside run.epochs, run.steps and run.batches, where nothing can be saved"
+                "an optimizer steps outside run.epochs, run.steps and run.batches, "
+                "where nothing can be saved"
             )
         self._session.before_update()
         self.script_state.gradients.note_update(name, optimizer)

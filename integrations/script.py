@@ -29,7 +29,8 @@ from traind.worker.session import Leave
 
 def main(start: Start) -> None:
     file, settings = start.config.script, start.config.settings
-    assert file is not None and isinstance(settings, ScriptSettings)
+    assert file is not None
+    assert isinstance(settings, ScriptSettings)
     code = compile_script(file)
     _set_up_process(settings, start.session.group.size)
     engine = SavingEngine(start)

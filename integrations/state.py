@@ -189,7 +189,7 @@ class ScriptState:
 
 
 def _copied(value: Any) -> Any:
-    """Large tensors are shared. They are mostly the best weights, which nothing changes in place."""
+    """Large tensors are shared. Mostly they are best weights, which nothing changes in place."""
     if isinstance(value, torch.Tensor):
         return value if value.nbytes > LARGE_BYTES else value.detach().clone()
     if isinstance(value, dict):

@@ -25,7 +25,7 @@ class BufferGuard:
             for other in others
             if has_state(other) and not isinstance(other, nn.Module)
         ]
-        self._saved_extras: list[Any] = []
+        self._saved_extras: list[object] = []
         self._owners = list(root.named_modules())
         self._saved: list[tuple[str, nn.Module, str, torch.Tensor, torch.Tensor]] = []
 
@@ -50,7 +50,7 @@ class BufferGuard:
                 buffer.data = before.clone()
 
     def norm(self) -> torch.Tensor | float:
-        """If it is finite, nothing is `poisoned`."""
+        """The norm of all buffers. If it is finite, `poisoned` will find nothing."""
         floats = [now for _, now, _ in self._floats()]
         return nn.utils.get_total_norm(floats) if floats else 0.0
 
@@ -63,8 +63,7 @@ class BufferGuard:
 
     def poisoned(self) -> str | None:
         """The name of a buffer that was finite when saved and no longer is."""
-        floats = self._floats()
-        spoilt = (
-            name for name, now, before in floats if before.isfinite().all() > now.isfinite().all()
-        )
-        return next(spoilt, None)
+        for name, now, before in self._floats():
+            if before.isfinite().all() > now.isfinite().all():
+                return name
+        return None

@@ -16,7 +16,7 @@ Client = S3Store | GCSStore | AzureStore
 
 @dataclass(frozen=True)
 class Patience:
-    """In seconds. A dead store fails a call within the sum of the last three."""
+    """A client's time limits, in seconds. A dead store fails within the sum of the last three."""
 
     request: float
     retries: int
@@ -32,14 +32,11 @@ BULK = Patience(request=120, retries=15, silence=120, retry_window=20, longest_b
 
 def make_client(address: BucketAddress, patience: Patience) -> Client:
     kind: type[Client]
+    endpoint, account = address.options.get("endpoint"), address.options.get("account")
     if address.scheme == "gs":
-        kind, config = GCSStore, {"base_url": address.options.get("endpoint")}
+        kind, config = GCSStore, {"base_url": endpoint}
     elif address.scheme == "az":
-        kind = AzureStore
-        config = {
-            "endpoint": address.options.get("endpoint"),
-            "account_name": address.options.get("account"),
-        }
+        kind, config = AzureStore, {"endpoint": endpoint, "account_name": account}
     else:
         kind, config = S3Store, _s3_config(address)
     http: dict[str, Any] = {

@@ -32,7 +32,10 @@ def open_store_apart(location: str, reads_once: bool = False) -> Store:
 
 
 class StoreProcess:
-    """The child ends when this object is dropped. Tensors come back through shared memory."""
+    """A `Store` that hands each call to a child process. Ranks read a bucket through it.
+
+    Tensors come back through shared memory. The child ends when this object is dropped.
+    """
 
     def __init__(self, location: str) -> None:
         self._address = parse_address(location)
@@ -116,6 +119,5 @@ if __name__ == "__main__":
     process.die_with_parent(parent)
     process.set_name("traind-reader")
     with contextlib.suppress(EOFError, ConnectionError):
-        _serve(
-            sys.argv[1], Channel(channel_descriptor), memoryview(mmap.mmap(window_descriptor, 0))
-        )
+        shared = memoryview(mmap.mmap(window_descriptor, 0))
+        _serve(sys.argv[1], Channel(channel_descriptor), shared)

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import logging
-import os
 import secrets
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from traind.core.buckets.address import BucketAddress
 from traind.core.buckets.clients import BULK, QUICK, Client, make_client
 from traind.core.buckets.errors import RequestError, describe
-from traind.core.files import Bytes
+from traind.core.files import Bytes, os_error
 
 if TYPE_CHECKING:
     from traind.core.buckets.uploads import Uploads
@@ -41,7 +40,10 @@ def part_size(total: int) -> int:
 
 
 class ObjectStore:
-    """Threads may share one. A process that has used one must not use obstore after a fork."""
+    """A `Store` in a bucket, which threads may share.
+
+    A process that has used one must not use obstore after a fork. See `process.py` for ranks.
+    """
 
     def __init__(self, address: BucketAddress) -> None:
         self._address = address
@@ -75,12 +77,12 @@ class ObjectStore:
             if found == tag:
                 return
             if found is not None:  # else S3 refused it for a rival's write, which then failed
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.location(key))
+                raise os_error(errno.EEXIST, self.location(key))
         raise RequestError(f"{self.location(key)}: the store neither creates it nor has it")
 
     @functools.cached_property
     def has_conditional_writes(self) -> bool:
-        """Found by trial, since some stores refuse the condition and others ignore it."""
+        """Find it out by trial, since some stores refuse the condition and others ignore it."""
         try:
             if not all(self._put_tagged(_CONDITION_PROBE, b"", "", True) for _ in range(2)):
                 return True
@@ -114,9 +116,8 @@ class ObjectStore:
             # Any web page parses as an empty listing. Only a store says that a key is missing.
             with contextlib.suppress(FileNotFoundError):
                 self.get(f"{folder}/{_NEVER_WRITTEN}".lstrip("/"))
-                raise RequestError(
-                    f"{self.location()}: the endpoint does not answer as a store does"
-                )
+                cause = "the endpoint does not answer as a store does"
+                raise RequestError(f"{self.location()}: {cause}")
         root = f"{self._address.path}/"
         sizes = {meta["path"].removeprefix(root): meta["size"] for meta in found}
         sizes.pop(folder, None)  # the marker that some tools make for a folder
@@ -143,7 +144,7 @@ class ObjectStore:
         return Uploads(self._address)
 
     def _put_tagged(self, key: str, data: Bytes, tag: str, if_absent: bool) -> bool:
-        """False if the condition failed."""
+        """Write an object with its tag. Returns False if `if_absent` was set and it exists."""
         view = _as_bytes(data)
         with self._request(key):
             try:
@@ -159,7 +160,7 @@ class ObjectStore:
         return True
 
     def _tag_of(self, key: str) -> str | None:
-        """`None` if there is no such object. The answer to a HEAD would not say what is missing."""
+        """The object's tag, or `None` if it is missing. A HEAD would not say what is missing."""
         try:
             with self._request(key):
                 return self._quick.get(self._address.path_of(key)).attributes.get(_WRITE_TAG, "")
@@ -189,8 +190,7 @@ class ObjectStore:
         except (BaseError, OSError, NotImplementedError) as error:
             failure = describe(error, self._address.url_of(key))
             if failure.status == 404 and failure.code in _NO_SUCH_OBJECT:
-                where = self.location(key)
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), where) from None
+                raise os_error(errno.ENOENT, self.location(key)) from None
             raise failure from None
 
 

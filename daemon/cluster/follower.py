@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 from traind import __version__
@@ -23,6 +22,12 @@ _TICK_SECONDS = 0.05
 
 
 class Follower:
+    """A node's life under one leader. The `Daemon` awaits `follow`.
+
+    It carries out the leader's requests on its `Node`, and passes on all that its ranks say. When
+    the leader is gone, it ends its ranks and its writer before it returns.
+    """
+
     def __init__(
         self,
         wire: Wire,
@@ -49,7 +54,7 @@ class Follower:
                 await asyncio.wait([serving], timeout=_TICK_SECONDS)
                 if joining.done():
                     joining.result()
-                if cause := self._departure.cut(time.monotonic()):
+                if cause := self._departure.reason_to_exit_now():
                     log.error("%s: exiting before the last checkpoint is written", cause)
                     return EXIT_PREEMPTED
             if self._exit_code is None:
@@ -63,10 +68,9 @@ class Follower:
     async def _join(self) -> None:
         identity, config = self._node.identity, self._node.config
         ranks, settings = config.settings.cluster.ranks_per_node, p.shared_settings(config)
+        request = p.Join(identity.name, identity.order, ranks, __version__, settings)
         try:
-            await self.leader.ask(
-                p.Join(identity.name, identity.order, ranks, __version__, settings)
-            )
+            await self.leader.ask(request)
         except ChildDied as error:
             if self.leader.is_lost:
                 return

@@ -49,7 +49,7 @@ class Goodput:
         return self.activity in ("useful", "replayed")
 
     def settled(self) -> dict[str, float]:
-        """These never fall. They leave out the step in progress, whose use only its end shows."""
+        """The totals without the step in progress. Unlike `totals`, they never fall."""
         return dict(self._seconds) if self._is_in_a_step else self.totals()
 
     def totals(self) -> dict[str, float]:
@@ -82,7 +82,6 @@ class Throughput:
         """Steps and samples a second."""
         if len(self._marks) < 2:
             return None
-        seconds, steps, samples = (
-            b - a for a, b in zip(self._marks[0], self._marks[-1], strict=True)
-        )
+        first, last = self._marks[0], self._marks[-1]
+        seconds, steps, samples = (b - a for a, b in zip(first, last, strict=True))
         return (steps / seconds, samples / seconds) if seconds > 0 else None

@@ -222,7 +222,7 @@ class Attempt:
 
     def _take_if_whole(self) -> None:
         if self._staged and len(self._copies) == self._rank_count:
-            self._leader.take_snapshot(self._staged, self._copies)
+            self._leader.accept_snapshot(self._staged, self._copies)
             self._staged, self._copies = None, {}
             self._grant()
 

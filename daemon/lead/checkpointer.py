@@ -31,14 +31,21 @@ Saving = asyncio.Task[Checkpoint]
 
 
 class SaveError(TraindError):
-    pass
+    """A snapshot could not be made a checkpoint. A later one may succeed."""
 
 
 class PoisonedError(SaveError):
-    pass
+    """The snapshot holds weights that are not finite, so trying again cannot help."""
 
 
 class Checkpointer:
+    """Turns snapshots into checkpoints. No other code commits a manifest.
+
+    `Leader` calls `save`, and the saves run one at a time in that order. A manifest is committed
+    only when all its files are durable and the fence has been checked. Older checkpoints are
+    deleted only after that.
+    """
+
     def __init__(self, run: Run, slots: Slots) -> None:
         self._run, self._records, self._slots = run, run.records, slots
         self._reuse = Reuse(run.records.store, run.records.catalog)
@@ -54,7 +61,11 @@ class Checkpointer:
         return bool(self._tasks)
 
     def save(self, staged: Staged, reason: Reason) -> Saving:
-        """The slot stays pinned until the task ends, which bounds the queue by the slots."""
+        """Start to write and commit a snapshot. Nobody has to await the task.
+
+        The slot stays pinned until the task ends. So the ranks cannot overwrite it, and snapshots
+        cannot pile up behind slow storage.
+        """
         self._slots.pin(staged.slot)
         scale = self._records.journal.steering.scale_at(staged.progress.step)
         task = asyncio.create_task(self._save(staged, reason, scale))
@@ -62,10 +73,11 @@ class Checkpointer:
         return task
 
     def sweep_soon(self) -> None:
-        """Delete what is forgotten. Nobody need wait for that."""
+        """Delete, in the background, the checkpoints that the catalog has forgotten."""
         self._track(asyncio.create_task(self._sweep()))
 
     async def settle(self) -> None:
+        """Wait until no save and no deletion is under way."""
         while self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -78,9 +90,8 @@ class Checkpointer:
     async def _save(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
         try:
             async with self._turn:
-                checkpoint = await self._existing(staged, scale) or await self._persist(
-                    staged, reason, scale
-                )
+                existing = await self._existing(staged, scale)
+                checkpoint = existing or await self._persist(staged, reason, scale)
         except SaveError as error:
             message = f"the checkpoint of step {staged.progress.step} failed: {error}"
             poisoned = isinstance(error, PoisonedError)
@@ -100,7 +111,7 @@ class Checkpointer:
 
     async def _existing(self, staged: Staged, scale: float) -> Checkpoint | None:
         """The newest checkpoint, if it has this very state, as it does when a run is paused."""
-        newest, store = self._records.catalog.newest, self._records.store
+        records, newest, store = self._records, self._records.catalog.newest, self._records.store
         if (
             newest is None
             or newest.progress.mark != staged.progress.mark
@@ -110,17 +121,15 @@ class Checkpointer:
         ):
             return None
         try:
-            await self._records.in_thread(
-                lambda: verify_sizes(store, read_manifest(store, newest.id))
-            )
+            await records.in_thread(lambda: verify_sizes(store, read_manifest(store, newest.id)))
         except (DamageError, OSError):
             return None
         return newest
 
     async def _persist(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
-        delays = list(
-            _PATIENT_RETRY_SECONDS if reason in ("best", "milestone") else _QUICK_RETRY_SECONDS
-        )
+        """Write and commit, with retries, and then prune."""
+        is_irreplaceable = reason in ("best", "milestone")
+        delays = list(_PATIENT_RETRY_SECONDS if is_irreplaceable else _QUICK_RETRY_SECONDS)
         while True:
             try:
                 checkpoint = await self._write_and_commit(staged, reason, scale)
@@ -144,15 +153,14 @@ class Checkpointer:
         return checkpoint
 
     async def _write_and_commit(self, staged: Staged, reason: Reason, scale: float) -> Checkpoint:
+        """Have every node's writer store its shards, then commit the manifest that names them."""
         records = self._records
         await records.flush()  # no checkpoint may be ahead of the journal or the history
         self._serial += 1
         identifier = checkpoint_id(records.generation, self._serial)
         offers = await records.in_thread(lambda: self._reuse.offers(self._kept(staged.progress)))
-        shards = []
-        for written in await ask_all(
-            self._run.roster.active, Write(identifier, staged.slot, offers, reason == "final")
-        ):
+        request, shards = Write(identifier, staged.slot, offers, reason == "final"), []
+        for written in await ask_all(self._run.roster.active, request):
             if isinstance(written, WriteFailed):
                 raise (PoisonedError if written.poisoned else SaveError)(written.cause)
             assert isinstance(written, Written)
@@ -176,7 +184,7 @@ class Checkpointer:
                 goodput=goodput,
                 **merge_shards(shards),
             )
-            records.journal.flush()  # the fence
+            records.journal.flush()  # raises `FencedError` if another daemon has taken over
             checkpoint = records.catalog.commit(manifest)
             # A daemon that took over in between has not seen it, and will not count it.
             records.journal.check_fence()
@@ -188,7 +196,7 @@ class Checkpointer:
         return checkpoint
 
     def _kept(self, *coming: Progress) -> list[Checkpoint]:
-        """Those that stay, once checkpoints of these states have been committed too."""
+        """The checkpoints that will stay, once those of the `coming` states are committed too."""
         checkpoints, settings = self._records.catalog.checkpoints, self._run.config.settings
         progress = [*(checkpoint.progress for checkpoint in checkpoints), *coming]
         reach = None if self._run.config.script else rollback_reach(settings.recovery)
@@ -197,9 +205,9 @@ class Checkpointer:
         return [each for index, each in enumerate(checkpoints) if index in kept or each.id in held]
 
     def _held(self, step: int) -> set[str]:
-        """Those that no policy may prune once the run is at `step`.
+        """The checkpoints that no policy may prune once the run is at `step`.
 
-        Until it has got past all that was set aside, it may yet return to any of that line.
+        Until the run has got past all that was set aside, it may yet return to any of that line.
         """
         journal, wish = self._records.journal, self._run.wishes.rollback
         held = {*journal.pins, *([wish.target.id] if wish else [])}
@@ -220,8 +228,7 @@ class Checkpointer:
                 await self._records.in_thread(self._records.sweep)
                 await self._records.in_thread(self._records.events.flush)
             except OSError as error:
-                self._run.lifecycle.note_failure(
-                    "storage", f"cannot remove old checkpoints: {error}"
-                )
+                message = f"cannot remove old checkpoints: {error}"
+                self._run.lifecycle.note_failure("storage", message)
             except FencedError as error:
                 self._run.wishes.abort(error)

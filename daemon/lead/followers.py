@@ -30,6 +30,12 @@ _RELEASE_SECONDS = 2.0
 
 
 class Followers:
+    """Serves the other nodes, for as long as this daemon leads.
+
+    It keeps the roster up to date, passes what their ranks say to the attempt, and renews the
+    lease. If another node takes the lease, it aborts this daemon's run.
+    """
+
     def __init__(
         self,
         run: Run,
@@ -54,7 +60,10 @@ class Followers:
         self._tasks.add(asyncio.create_task(self._keep_lease()))
 
     async def close(self, outcome: Outcome | None, code: int) -> None:
-        """With no outcome this daemon was deposed, and the followers look for its successor."""
+        """Give up the lease, and dismiss the followers that are to exit too.
+
+        With no outcome this daemon was deposed, and the followers look for its successor.
+        """
         self._tap.close()
         await asyncio.sleep(0)  # the last lines of the log go first
         if outcome:
@@ -62,13 +71,12 @@ class Followers:
                 await asyncio.wait_for(self._renew(outcome=outcome, code=code), _RELEASE_SECONDS)
             last = p.Dismissal(outcome, code)
             # The others go on without a leader that is preempted, unless they are leaving too.
-            await asyncio.gather(
-                *(
-                    peer.part_with(last)
-                    for peer, member in self._peers.items()
-                    if outcome != "preempted" or (member and member.leaving_since is not None)
-                )
-            )
+            going = [
+                peer
+                for peer, member in self._peers.items()
+                if outcome != "preempted" or (member and member.leaving_since is not None)
+            ]
+            await asyncio.gather(*(peer.part_with(last) for peer in going))
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
@@ -126,9 +134,8 @@ class Followers:
             self._keep(asyncio.create_task(peer.part_with(last)))
 
         peer.rename(request.name)
-        self._peers[peer] = member = Member(
-            request.name, request.order, request.ranks, peer.ask, dismiss
-        )
+        member = Member(request.name, request.order, request.ranks, peer.ask, dismiss)
+        self._peers[peer] = member
         self._run.roster.add(member)
         log.info("node %s has joined", member.name)
         return None

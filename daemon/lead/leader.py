@@ -8,14 +8,7 @@ from collections.abc import Mapping
 from traind.core.errors import TraindError
 from traind.core.journal import Evaluate, FencedError, Rescale
 from traind.core.manifest import Reason
-from traind.core.messages import (
-    STAGING_ACTIONS,
-    Copied,
-    FromCheckpoint,
-    FromMemory,
-    Order,
-    Staged,
-)
+from traind.core.messages import STAGING_ACTIONS, Copied, FromCheckpoint, FromMemory, Order, Staged
 from traind.core.steering import Place
 from traind.daemon.cluster.roster import Member
 from traind.daemon.lead.checkpointer import Checkpointer, PoisonedError, SaveError, Saving
@@ -33,21 +26,26 @@ _LAST_WRITE_RETRY_SECONDS = 15.0
 
 
 class Leader:
+    """The snapshots in memory and the open orders, which outlive any one set of ranks.
+
+    The supervisor and each attempt call it. It says when a snapshot is due and where new ranks
+    resume, and hands every snapshot that is to become a checkpoint to the `Checkpointer`.
+    """
+
     def __init__(self, run: Run, node: Node) -> None:
         self._run, self.node = run, node
         settings = run.config.settings
         self.slots = Slots()
         self.orders = Orders()
-        self.clock = SnapshotClock(
-            settings.checkpoint.interval_seconds, settings.recovery.snapshot_share, time.monotonic()
-        )
+        interval, share = settings.checkpoint.interval_seconds, settings.recovery.snapshot_share
+        self.clock = SnapshotClock(interval, share, time.monotonic())
         self.checkpointer = Checkpointer(run, self.slots)
         self._slots_are_sized = False
         self._flush_soon = asyncio.Event()
 
     @property
     def snapshot(self) -> Staged | None:
-        """The newest in memory, unless a node that had a share of it is lost."""
+        """The newest snapshot in memory, unless a node that had a share of it is lost."""
         return None if self._run.roster.lost else self.slots.newest
 
     def resume_point(self) -> FromMemory | FromCheckpoint | None:
@@ -58,7 +56,10 @@ class Leader:
 
     @property
     def needed_ranks(self) -> int | None:
-        """In a stream or a script each rank has its own position, so the run keeps their number."""
+        """The number of ranks that the run must keep, if it reads a stream or runs a script.
+
+        Their position is saved for each rank, so it means nothing on another number.
+        """
         roster, saved = self._run.roster, self.slots.newest or self._run.records.catalog.newest
         ranks = saved.origin.fixed_ranks if saved else None
         if ranks is None or self._run.accept_changes:
@@ -71,7 +72,7 @@ class Leader:
         return self._run.roster.choose(time.monotonic(), self.needed_ranks)
 
     def change_nodes(self, nodes: list[Member]) -> None:
-        """What the old one has in memory is given up. No write may be under way."""
+        """Train on these nodes, and give up the snapshots in memory. No write may be running."""
         self._run.roster.activate(nodes)
         self.slots.clear()
         self._slots_are_sized = False
@@ -86,8 +87,11 @@ class Leader:
         elif self.clock.snapshot_is_due(now):
             self.orders.issue("snapshot")
 
-    def take_snapshot(self, staged: Staged, copies: Mapping[int, Copied]) -> None:
-        """Every rank's share is in its slot."""
+    def accept_snapshot(self, staged: Staged, copies: Mapping[int, Copied]) -> None:
+        """Accept a snapshot that every rank has finished copying into its slot.
+
+        If it was taken for a reason, such as a preemption, this starts to write it as a checkpoint.
+        """
         self.slots.filled(staged)
         self.clock.copied(time.monotonic(), max(each.seconds for each in copies.values()))
         saving = self.checkpointer.save(staged, staged.reason) if staged.reason else None
@@ -96,7 +100,7 @@ class Leader:
             self._size_slots(sum(each.bytes for each in copies.values()))
 
     def obeyed(self, order: Order, place: Place) -> None:
-        """Recorded at once, so that no later checkpoint can be committed without it."""
+        """Record the order's effect at once, so that no checkpoint is committed without it."""
         if order.action == "scale":
             self._run.records.record(Rescale(step=place[0], scale=order.scale))
         elif order.action == "evaluate":
@@ -113,11 +117,13 @@ class Leader:
         return saving
 
     async def save_last(self, reason: Reason) -> TraindError | None:
-        """Save the newest snapshot, patiently. Returns why that could not be done."""
-        give_up_at = (
-            time.monotonic()
-            + (self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS) / 2
-        )
+        """Wait until the newest snapshot is a checkpoint. Returns why it could not be made one.
+
+        After an orderly drain its write is under way already, and nothing is written twice. If the
+        ranks died first, this writes what they last staged. It retries for half of the grace time.
+        """
+        grace = self._run.config.settings.recovery.grace_seconds or _LAST_WRITE_RETRY_SECONDS
+        give_up_at = time.monotonic() + grace / 2
         while True:
             await self.checkpointer.settle()
             try:
@@ -126,10 +132,8 @@ class Leader:
                     await self.checkpointer.settle()
                 return None
             except (SaveError, FencedError) as error:
-                is_hopeless = (
-                    isinstance(error, PoisonedError | FencedError) or self._run.roster.lost
-                )
-                if is_hopeless or time.monotonic() > give_up_at:
+                is_hopeless = isinstance(error, PoisonedError | FencedError)
+                if is_hopeless or self._run.roster.lost or time.monotonic() > give_up_at:
                     return error
                 await asyncio.sleep(0.5)
 
@@ -137,7 +141,7 @@ class Leader:
         self._flush_soon.set()
 
     async def keep_flushing(self) -> None:
-        """Between checkpoints too, so that the history in memory stays small."""
+        """Flush the records between checkpoints too, so that the history in memory stays small."""
         run, records = self._run, self._run.records
         while True:
             try:
@@ -149,7 +153,7 @@ class Leader:
             self._flush_soon.clear()
             try:
                 await records.flush()
-                # Only once an older one has loaded. Until then the user may yet mend them.
+                # Only after an older checkpoint has loaded: until then the user may mend these.
                 if run.lifecycle.phase in ("running", "paused"):
                     await records.in_thread(records.catalog.mark_damaged)
                 run.lifecycle.clear_failure("storage")

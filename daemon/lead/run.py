@@ -9,7 +9,7 @@ from typing import Literal
 
 from traind.core.callback import Callback
 from traind.core.catalog import Catalog, Checkpoint
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.core.errors import TraindError, well_formed
 from traind.core.journal import Failure, FailureKind, Journal, Outcome, now
 from traind.core.manifest import Manifest, Origin
@@ -238,7 +238,7 @@ class Run:
     Anyone on the event loop may read their attributes. To change one, call its owner's method.
     """
 
-    config: Config
+    config: AnyConfig
     accept_changes: bool
     records: Records
     roster: Roster
@@ -247,9 +247,18 @@ class Run:
     training: Training
     wakeup: Wakeup
 
+    @property
+    def step(self) -> int:
+        return self.training.progress.step
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether it drains or has ended, and so takes no more commands."""
+        return bool(self.wishes.leaving or self.lifecycle.outcome)
+
 
 def begin_run(
-    config: Config, records: Records, accept_changes: bool, node: Node, departure: Departure
+    config: AnyConfig, records: Records, accept_changes: bool, node: Node, departure: Departure
 ) -> Run:
     """Build the owners, and make a notice to this node drain the run."""
     identity, cluster = node.identity, config.settings.cluster
@@ -263,6 +272,7 @@ def begin_run(
     wakeup.on_wake.connect(lifecycle.announce_state)
 
     def drain(cause: str) -> None:
+        """Only record the wish. `Attempt` wakes up to it, and orders the ranks to save and exit."""
         if lifecycle.outcome is None:
             log.info("%s: finishing the step, saving and exiting", cause, extra={"is_local": True})
             wishes.leave("preempt")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from traind.core.config.cluster import node_range
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.core.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -27,6 +27,8 @@ _ORDER_VARIABLES = (
 
 @dataclass(frozen=True)
 class NodeIdentity:
+    """This node's name and address, and how many nodes the run may have."""
+
     name: str
     order: int
     """The ranks are numbered node by node: the leader's first, then in this order."""
@@ -40,7 +42,7 @@ class NodeIdentity:
         return self.most_nodes == 1
 
 
-def find_identity(config: Config, environment: Mapping[str, str] = os.environ) -> NodeIdentity:
+def find_identity(config: AnyConfig, environment: Mapping[str, str] = os.environ) -> NodeIdentity:
     cluster = config.settings.cluster
     variable = next((name for name in _COUNT_VARIABLES if environment.get(name)), "")
     try:
@@ -94,5 +96,5 @@ def family(address: str) -> socket.AddressFamily:
 
 
 def listen(address: str) -> socket.socket:
-    """On a free port. Left to itself, torch would listen on every interface."""
+    """Listen on a free port of this address. Left to itself, torch would use every interface."""
     return socket.create_server((address, 0), family=family(address), backlog=4096)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from traind.core import process
 from traind.core.callback import Callback
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.core.messages import FromNode, FromWriter, Launch, StartWriter, ToRanks, Write
 from traind.daemon.node.forker import Forker
 from traind.daemon.node.identity import NodeIdentity
@@ -16,7 +16,7 @@ from traind.daemon.node.requests import CollectStacks, EndRanks, NodeAnswer, Nod
 
 
 class Node:
-    def __init__(self, config: Config, identity: NodeIdentity, store: str) -> None:
+    def __init__(self, config: AnyConfig, identity: NodeIdentity, store: str) -> None:
         self.config, self.identity, self._store = config, identity, store
         self.forker = Forker(runs_script=config.script is not None)
         self.on_message = Callback[[int, FromNode]]()

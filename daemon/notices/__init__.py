@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 
-from traind.core.config.loading import Config
+from traind.core.config.loading import AnyConfig
 from traind.daemon.notices.deadline import earliest_deadline, wait_for_deadline
 from traind.daemon.notices.trigger import wait_for_trigger
 
@@ -21,9 +21,12 @@ _STARTED = time.time()
 
 
 async def watch_notices(
-    config: Config, preempt: Callable[[str], None], checkpoint: Callable[[str], None]
+    config: AnyConfig, preempt: Callable[[str], None], checkpoint: Callable[[str], None]
 ) -> None:
-    """Both callbacks take the cause, for the log."""
+    """Call `preempt` when this machine must go, and `checkpoint` when it is only at risk.
+
+    Both get the cause, for the log.
+    """
     notices, grace = config.settings.notices, config.settings.recovery.grace_seconds
 
     async def drain_after(cause: Awaitable[str], key: str) -> None:

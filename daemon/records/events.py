@@ -43,7 +43,10 @@ def event_order(identifier: str) -> tuple[int, ...]:
 
 
 class Events:
-    """The event loop adds and reads. One other thread flushes. Log lines are not stored."""
+    """The feed behind `/v1/events`. All but the log lines are stored.
+
+    The event loop adds and reads, and the store's thread flushes.
+    """
 
     def __init__(self, store: Store, generation: int) -> None:
         self._store, self._generation = store, generation
@@ -65,13 +68,7 @@ class Events:
     def last_id(self) -> str:
         return f"{self._generation}-{self._serial}"
 
-    def add(
-        self,
-        kind: EventKind,
-        step: int,
-        message: str,
-        level: Level = "info",
-    ) -> None:
+    def add(self, kind: EventKind, step: int, message: str, level: Level = "info") -> None:
         # By the clock, since a daemon that never claimed the run leaves its generation to the next.
         self._serial = max(self._serial + 1, time.time_ns() // 1_000_000)
         text = well_formed(message[:_LONGEST_MESSAGE])

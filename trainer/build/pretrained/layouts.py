@@ -26,7 +26,7 @@ class Counters:
     """How far another trainer had come. Whatever its checkpoint does not tell is None."""
 
     epoch: int | None = None
-    """Completed ones."""
+    """The number of completed epochs."""
     step: int | None = None
     steps_in_epoch: int | None = None
     steps_per_epoch: float | None = None
@@ -41,7 +41,7 @@ class Foreign:
     weights: Mapping[str, Weights]
     """Every set of named tensors, by its key."""
     usual_key: str | None = None
-    """That of the model's weights, if the layout is a known one."""
+    """The key of the model's weights, if the layout is a known one."""
     ema: Weights | None = None
     ema_updates: int | None = None
     optimizers: Mapping[str, Any] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Foreign:
     counters: Counters = Counters()
 
 
-def recognise(content: Any) -> Foreign:
+def recognise(content: object) -> Foreign:
     parts = dict(_parts(content))
     optimizers = {key: part for key, part in parts.items() if "param_groups" in part}
     weights = {key: found for key, part in parts.items() if (found := _tensors(part))}
@@ -80,7 +80,7 @@ def recognise(content: Any) -> Foreign:
     )
 
 
-def _parts(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+def _parts(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[Any, Any]]]:
     """Every mapping with its key, but none inside an optimizer or a module's extra state."""
     if isinstance(value, nn.Module):
         value = value.state_dict()
@@ -93,7 +93,7 @@ def _parts(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mappin
             yield from _parts(child, (*path, str(key)))
 
 
-def _tensors(part: Mapping[Any, Any]) -> Weights:
+def _tensors(part: Mapping[object, object]) -> Weights:
     named = {name: value for name, value in part.items() if isinstance(name, str)}
     if not any(isinstance(value, torch.Tensor) for value in named.values()):
         return {}
@@ -104,8 +104,8 @@ def _tensors(part: Mapping[Any, Any]) -> Weights:
     }
 
 
-def _lightning_counters(content: Any) -> Counters | None:
-    """Its `epoch` is the index of the current epoch during a fit, and one more after the fit."""
+def _lightning_counters(content: object) -> Counters | None:
+    """Read Lightning's loops. Its plain `epoch` would be one higher after a fit than during it."""
     loop, step = _first(content, "loops.fit_loop"), _count(content, "global_step")
     if not isinstance(loop, Mapping) or step is None:
         return None
@@ -125,8 +125,8 @@ def _lightning_counters(content: Any) -> Counters | None:
     return Counters(begun - 1, step, inside, per_epoch)
 
 
-def _transformers_counters(state: Any) -> Counters | None:
-    """Its `epoch` has a fraction, which counts micro-batches."""
+def _transformers_counters(state: object) -> Counters | None:
+    """Read the state of transformers' Trainer, whose `epoch` has a fraction."""
     epochs, step = _first(state, "epoch"), _count(state, "global_step")
     if not isinstance(epochs, int | float) or not 0 < epochs < math.inf or not step:
         return None
@@ -136,7 +136,7 @@ def _transformers_counters(state: Any) -> Counters | None:
 
 
 def _plain_counters(
-    content: Any, parts: Mapping[str, Any], optimizers: Mapping[str, Any]
+    content: object, parts: Mapping[str, object], optimizers: Mapping[str, Any]
 ) -> Counters:
     if (last_epoch := _count(content, "last_epoch")) is not None:
         return Counters(last_epoch + 1, _count(content, *_STEPS), 0)
@@ -149,7 +149,7 @@ def _plain_counters(
     return Counters(likely_step=max((_count(s, "step") or 0 for s in states), default=0) or None)
 
 
-def _count(content: Any, *paths: str) -> int | None:
+def _count(content: object, *paths: str) -> int | None:
     for path in paths:
         value = _first(content, path)
         if isinstance(value, torch.Tensor) and value.numel() != 1:
@@ -161,7 +161,7 @@ def _count(content: Any, *paths: str) -> int | None:
     return None
 
 
-def _first(content: Any, *paths: str) -> Any:
+def _first(content: object, *paths: str) -> Any:
     for path in paths:
         value = content
         for key in path.split("."):

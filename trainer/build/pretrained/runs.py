@@ -14,16 +14,15 @@ from traind.core.progress import Progress
 from traind.core.rundir import RunDirectory
 from traind.state.restore import SavedCheckpoint
 from traind.trainer.build.pretrained.layouts import Foreign
-from traind.trainer.build.pretrained.place import align_length, pass_over
-from traind.trainer.data.loading import Feed
+from traind.trainer.build.pretrained.position import pass_over
+from traind.trainer.data.loading import BATCHING_KEYS, Feed, align_length
 from traind.trainer.data.stream import StreamFeed
 from traind.trainer.job import Job
 from traind.worker.group import Group
 from traind.worker.tracebacks import is_device_fault, summary
 
 _ORDER_KEYS = ("seed", "data.train", "data.shuffle", "data.sampler", "data.batch_sampler")
-_BATCHING_KEYS = ("data.batch_size", "data.drop_last", "data.sampler", "data.batch_sampler")
-_STREAM_KEYS = ("data.micro_batch_size", "data.split_stream", *_ORDER_KEYS, *_BATCHING_KEYS)
+_STREAM_KEYS = ("data.micro_batch_size", "data.split_stream", *_ORDER_KEYS, *BATCHING_KEYS)
 _AS_FROM_ANY_FILE = ("forms", "model", "evaluated", "ema", "optimizer", "scaler", "scheduler")
 
 
@@ -41,6 +40,8 @@ def open_run(path: Path, config: Config, group: Group) -> "OtherRun | None":
 
 
 class OtherRun:
+    """A checkpoint of another traind run, as `Init` sees it. That run's store is only read."""
+
     def __init__(self, location: str, identifier: str | None, config: Config, group: Group) -> None:
         store = open_store_apart(location)
         if identifier is None:
@@ -62,7 +63,10 @@ class OtherRun:
         self._keeps_data_state = True
 
     def read(self, to_resume: bool) -> Foreign:
-        """A schedule-free optimizer trains at other weights than those that it evaluates."""
+        """Read the weights, and `to_resume` the optimizers too.
+
+        Unless it is to resume, it prefers the weights that a schedule-free optimizer evaluates.
+        """
         kinds = ("model", "ema", *(("optimizer", "scaler") if to_resume else ("evaluated",)))
         state = self.saved.load_components(
             {name for name in self.saved.components if name.partition(".")[0] in kinds}
@@ -78,7 +82,7 @@ class OtherRun:
 
     @property
     def has_same_readers(self) -> bool:
-        """Whether a stream's saved position would mean the same now. It is true of other data."""
+        """Whether a stream's saved position would mean the same now. With no stream, it does."""
         readers = [self._group.size, self._config.settings.data.num_workers]
         return bool(self.saved.origin.facts.get(STREAM_READERS, readers) == readers)
 
@@ -102,7 +106,7 @@ class OtherRun:
                 f"it was saved in mid-epoch, so the run goes on after {progress.position} samples. "
                 "The data or its order has changed, so samples may be repeated or left out"
             )
-        if is_reordered or self._changed(*_BATCHING_KEYS):
+        if is_reordered or self._changed(*BATCHING_KEYS):
             align_length(progress, feed)
         return progress
 

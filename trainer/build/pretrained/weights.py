@@ -17,9 +17,11 @@ _SHOWN_NAMES = 8
 
 @dataclass(frozen=True)
 class Match:
+    """How well a set of weights fits the model."""
+
     fitting: Weights
     misfits: str
-    """A line for each kind of them, and empty if there are none."""
+    """A line each for the missing, unexpected and mismatched names. It is empty if all fit."""
 
 
 def match(weights: Weights, own: Weights) -> Match:
@@ -100,8 +102,8 @@ def _prefixes(weights: Weights, own: Weights) -> set[str]:
     return found
 
 
-def unwrapped(weights: Weights, wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefixes of DDP and torch.compile, unless the model's own name has them."""
+def unwrapped(weights: Weights, wanted: Mapping[str, object]) -> dict[str, Any]:
+    """Strip the prefixes of DDP and torch.compile, unless the model's own name has them."""
 
     def strip(name: str) -> str:
         while name not in wanted and name.startswith(_WRAPPERS):
@@ -111,7 +113,7 @@ def unwrapped(weights: Weights, wanted: Mapping[str, Any]) -> dict[str, Any]:
     return {strip(name): value for name, value in weights.items()}
 
 
-def shape(value: Any) -> tuple[int, ...] | None:
+def shape(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, torch.Tensor) else None
 
 

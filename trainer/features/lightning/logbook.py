@@ -26,7 +26,7 @@ POSITIONAL_OPTIONS = (
     "add_dataloader_idx",
     "batch_size",
 )
-"""Those of `log` and `log_dict`, in their order."""
+"""The options of `log` and `log_dict`, in their order."""
 
 _LOGGED_LOSS = "logged_loss"
 """Where training_step's logged `loss` goes if it is not the one that is trained on."""
@@ -131,9 +131,8 @@ class Logbook:
         objects = {name: self._model.get_submodule(path) for name, (path, _) in noted.items()}
         metrics: dict[str, float] = {}
         for name in sorted(name for name, (_, is_reported) in noted.items() if is_reported):
-            metrics |= compute_over_ranks(
-                f"{self._epoch_prefix}/{name}", objects[name], self._group
-            )
+            key = f"{self._epoch_prefix}/{name}"
+            metrics |= compute_over_ranks(key, objects[name], self._group)
         return metrics, list(objects.values())
 
     def close_training_epoch(self) -> None:
@@ -188,7 +187,7 @@ class Logbook:
 
 
 def _version(value: object) -> int | None:
-    """It rises with each change in place."""
+    """A tensor's version, which rises with each change in place."""
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
 
 
