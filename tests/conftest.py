@@ -6,8 +6,9 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.harness")
 
-from tests.buckets import bucket, dummy_keys, s3_server  # noqa: E402, F401
 from tests.harness import Project  # noqa: E402
+from tests.helpers.buckets import bucket, dummy_keys, s3_server  # noqa: E402, F401
+from tests.helpers.in_process import build  # noqa: E402, F401
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("quick")

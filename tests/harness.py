@@ -24,6 +24,7 @@ from traind.state.export import export_weights
 
 TRAIND = str(Path(sys.executable).with_name("traind"))
 USER_CODE = Path(__file__).with_name("project")
+STORED = Path(__file__).with_name("stored") / "format-1"
 TAPS = Path(__file__).with_name("taps")
 PATIENCE = 120
 

@@ -1,6 +1,6 @@
 """What one attempt makes of its ranks' messages."""
 
-from tests.daemon.scripted import ScriptedDaemon, in_loop
+from tests.helpers.scripted import ScriptedDaemon, in_loop
 from traind.core import messages as m
 from traind.daemon.lead import leader
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.daemon.scripted import ScriptedDaemon, in_loop
+from tests.helpers.scripted import ScriptedDaemon, in_loop
 from traind.core import messages as m
 from traind.core.errors import EXIT_FAILED
 from traind.daemon.lead import checkpointer

@@ -1,6 +1,6 @@
 """What the supervisor does between attempts, and how it ends a run."""
 
-from tests.daemon.scripted import LAST_STEP, ScriptedDaemon, in_loop
+from tests.helpers.scripted import LAST_STEP, ScriptedDaemon, in_loop
 from traind.core import messages as m
 from traind.core.errors import EXIT_FAILED, EXIT_OK, EXIT_PREEMPTED, EXIT_USAGE
 from traind.core.progress import Progress

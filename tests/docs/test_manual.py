@@ -1,0 +1,146 @@
+"""Runs the manual's samples as they are printed, but for ports, paths and lengths."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import traind
+from tests.harness import ENDLESS, PATIENCE, TRAIND, with_changes
+from traind.core.config.loading import load_config
+from traind.state import shards  # noqa: F401  (it makes torchsnapshot importable)
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLES = [
+    text
+    for page in PAGES
+    for language, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M)
+    if language not in ("", "console")
+]
+# They need a platform or an installation. docs/deploy.md says what has been run of them.
+NOT_RUN = ("make run", "docker build", "FROM", "kubectl", "sbatch", "python3 -m venv")
+
+
+def sample(start):
+    (text,) = (text for text in SAMPLES if text.startswith(start))
+    return text
+
+
+def settings(*starts):
+    return {key: value for each in starts for key, value in yaml.safe_load(sample(each)).items()}
+
+
+def shell(script, folder):
+    path = f"{Path(TRAIND).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "no_proxy": "localhost"}
+    options = {"cwd": folder, "env": environment, "text": True, "timeout": PATIENCE}
+    return subprocess.run(["bash", "-ec", script], stdout=subprocess.PIPE, check=True, **options)
+
+
+def test_every_sample_is_named_here():
+    quoted = re.findall(r'[( ]"([^"]{4,})"[,)]', Path(__file__).read_text())
+    meant = [[text for text in SAMPLES if text.startswith(each)] for each in quoted]
+    assert [text for text in SAMPLES if [text] not in meant] == []
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    links = [
+        (page.parent / path if path else page, anchor)
+        for page in PAGES
+        for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert len(links) > 50
+    assert [(to, at) for to, at in links if not to.exists() or (at and at not in anchors(to))] == []
+
+
+def test_the_first_model_trains(make_project):
+    project = make_project()
+    for name in ("# nets.py", "# points.yaml"):
+        (project.folder / name[2:]).write_text(sample(name))
+    project.cli("run", project.folder / "points.yaml", "api.port=0", "train.threads=1")
+    assert traind.Client(project.folder / "runs" / "points").metrics()["epoch/accuracy"] > 0.9
+
+
+@pytest.mark.slow
+def test_the_way_from_init_to_export(tmp_path):
+    first, rest = sample("traind init demo").split("\n", 1)
+    shell(first, tmp_path)
+    file = tmp_path / "demo" / "run.yaml"
+    short = {"train.max_steps": 6, "train.threads": 1, "data.val.samples": 8, "api.port": 0}
+    file.write_text(yaml.safe_dump(with_changes(yaml.safe_load(file.read_text()), short)))
+    printed = "".join(shell(line, tmp_path).stdout for line in rest.splitlines())
+    assert "exact" in printed
+    assert "finished" in printed
+    assert load_file(tmp_path / "model.safetensors")["embedding.weight"].shape == (256, 96)
+
+
+def test_the_features_work_together_and_torchsnapshot_reads_the_result(make_project):
+    job = {"model": {"_target_": "manual.Net"}, "step": "manual.step", "probes": {"every_steps": 5}}
+    project = make_project(
+        job | settings("param_groups:", "checkpoint:", "metrics:", "hooks:", "notices:")
+    )
+    (project.folder / "probe.py").write_text(sample("from traind import probes"))
+    (project.folder / "my.py").write_text("from manual import Hook")
+    with socket.socket() as silent:  # in place of the cloud
+        silent.bind(("127.0.0.1", 0))
+        project.run(f"notices.endpoint=http://127.0.0.1:{silent.getsockname()[1]}")
+    status = traind.Client(project.run_dir).status()
+    assert {"val/f1", "lr/default/2"} < status.metrics.keys()
+    assert (status.metrics["val/recall"], len(status.best)) == (0.25, 2)
+    assert any(name.endswith("hooked") for name in status.metrics)
+    assert "train/inputs" in min(project.store.glob("probes/*-train.json")).read_text()
+
+    names, newest = {}, project.checkpoints()[0]["id"]
+    code = sample("from torchsnapshot").replace("RUN_DIR", str(project.run_dir))
+    exec(code.replace("/ID/", f"/{newest}/"), names)
+    assert torch.equal(names["weight"], project.weights()["embedding.weight"])
+
+
+def test_several_optimizers(make_project):
+    gan = {"model": {"_target_": "gan.Gan", "width": 8}, "optimizer": None, "step": None}
+    data = {"train": {"_target_": "gan.Ring", "size": 12}, "batch_size": 6}
+    project = make_project(gan | {"data": data} | settings("optimizers:"))
+    shutil.copy(ROOT / "examples" / "gan" / "ring.py", project.folder / "gan.py")
+    project.run()
+    assert {"train/loss/critic", "lr/generator"} < traind.Client(project.run_dir).metrics().keys()
+
+
+def test_looking_and_steering(make_project):
+    project = make_project({**ENDLESS, "checkpoint.every_steps": 5})
+    project.slow_down()
+    daemon = project.start()
+    daemon.wait_for_status(lambda status: status["last_checkpoint"])
+    with contextlib.chdir(project.folder):  # no loss is below 0, so the sample acts
+        exec(sample("import traind").replace("> 10", "> 0"), {})
+    assert daemon.get("/v1/lr")["scale"] == 0.5
+    daemon.wait_for_state("running")
+
+    script = sample("curl ").replace("8470", daemon.url.rpartition(":")[2])
+    printed = shell(script.replace("starter/", ""), project.folder).stdout
+    for member in ('"state":"running"', '"scale":0.5', '"name":"val/loss"', '"state":"done"'):
+        assert member in printed
+    assert daemon.status()["state"] == "paused"
+
+
+def test_the_cluster_samples_are_valid(make_project):
+    """test_cluster.py, test_fsdp.py and test_object_storage.py run such jobs."""
+    project = make_project(settings("cluster:"))
+    for start in ("export TRAIND_TOKEN", "export AWS_"):
+        command, _, name, *overrides = shlex.split(sample(start).splitlines()[1])
+        loaded = load_config(project.folder / name, overrides).settings
+        assert (command, loaded.cluster.strategy) == ("traind", "fsdp")
+        assert loaded.checkpoint.store.startswith("s3://bucket/")
