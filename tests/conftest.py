@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import Project  # noqa: E402
+from tests.helpers import nursery  # noqa: E402
 from tests.helpers.buckets import bucket, dummy_keys, s3_server  # noqa: E402, F401
 from tests.helpers.in_process import build  # noqa: E402, F401
 
@@ -20,6 +22,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="for the gpu tests")
+    parser.addoption("--cold", action="store_true", help="every process does its own imports")
 
 
 @pytest.hookimpl(trylast=True)
@@ -27,6 +30,16 @@ def pytest_collection_modifyitems(config, items):
     """Time on a GPU is short, so the most important come first."""
     if config.option.markexpr == "gpu":
         items.sort(key=lambda item: item.get_closest_marker("gpu").args)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nursery(request):
+    options = request.config.option
+    if options.cold or options.device != "cpu":
+        yield
+        return
+    with contextlib.closing(nursery.Nursery.start()) as nursery.Popen.nursery:
+        yield
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 import uuid
 from pathlib import Path
@@ -18,11 +17,14 @@ import pytest
 import torch
 import yaml
 
+from tests.helpers import nursery
 from traind.api.connection import StoredRun
+from traind.core.catalog import read_manifest
 from traind.daemon.records.opening import read_records
 from traind.state.export import export_weights
+from traind.state.restore import SavedCheckpoint
 
-TRAIND = str(Path(sys.executable).with_name("traind"))
+TRAIND = nursery.TRAIND
 USER_CODE = Path(__file__).with_name("project")
 STORED = Path(__file__).with_name("stored") / "format-1"
 TAPS = Path(__file__).with_name("taps")
@@ -86,8 +88,25 @@ def assert_same_weights(actual, expected):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
 
 
+def assert_same_state(actual, expected, path="state"):
+    """Of nested containers, whose leaves may be tensors or anything that `==` compares."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), path
+        for key in expected:
+            assert_same_state(actual[key], expected[key], f"{path}/{key}")
+    elif isinstance(expected, list | tuple):
+        assert_same_state(dict(enumerate(actual)), dict(enumerate(expected)), path)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=0, msg=lambda text: f"{path}: {text}"
+        )
+    else:
+        assert actual == expected, path
+
+
 def assert_same_run(actual, expected):
     assert_same_weights(actual.weights(), expected.weights())
+    assert_same_state(actual.training_state(), expected.training_state())
     assert actual.histories() == expected.histories()
 
 
@@ -114,6 +133,8 @@ class Project:
         self.tag = uuid.uuid4().hex
         self.environment = {"TOY_FOLDER": str(self.folder), "TOY_TAG": self.tag}
         self.daemons = []
+        self.cold = False
+        """Whether each process starts as a user's does, and does its own imports."""
         self.change(changes or {})
 
     def change(self, changes):
@@ -128,17 +149,19 @@ class Project:
         """Run the daemon until it exits, and return what it printed."""
         return self.start(*arguments).finish(expect)
 
+    def spawn(self, command, environment=(), **options):
+        popen = subprocess.Popen if self.cold else nursery.Popen
+        return popen(command, env=os.environ | self.environment | dict(environment), **options)
+
     def cli(self, *arguments, expect=0, **options):
-        done = subprocess.run(
-            [TRAIND, *map(str, arguments)],
-            env={**os.environ, **self.environment},
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-            **options,
-        )
-        assert done.returncode == expect, done.stdout + done.stderr
-        return done.stdout if expect == 0 else done.stdout + done.stderr
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with self.spawn([TRAIND, *map(str, arguments)], text=True, **pipes, **options) as process:
+            try:
+                printed, errors = process.communicate(timeout=PATIENCE)
+            finally:
+                process.kill()
+        assert process.returncode == expect, printed + errors
+        return printed if expect == 0 else printed + errors
 
     def plant(self, point, action, rank=0, always=False):
         for name in (f"reached.{point}", f"release.{point}"):
@@ -190,6 +213,16 @@ class Project:
         export_weights(records.store, checkpoint or records.catalog.newest.id, out)
         return torch.load(out)
 
+    def training_state(self):
+        """Of the newest checkpoint: the model, optimizers, schedulers and EMA, for each rank."""
+        records = read_records(self.run_dir)
+        manifest = read_manifest(records.store, records.catalog.newest.id)
+        # A loader's position may be told in several ways, and a hook may keep times.
+        names = [name for name in manifest.state if not name.startswith(("data", "hook"))]
+        assert any(name.startswith("optimizer") for name in names), names
+        saved = SavedCheckpoint(records.store, manifest)
+        return {rank: saved.load_components(names, rank) for rank in {0, *manifest.rank_state}}
+
     def processes(self, name=""):
         """The living processes that descend from this project's daemons, orphans included."""
         found = []
@@ -209,13 +242,13 @@ class Project:
 
 
 class Daemon:
-    def __init__(self, project, command):
+    def __init__(self, project, command, environment=()):
         self.project = project
         self._log = project.folder / f"output.{len(project.daemons)}"
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
+            self.process = project.spawn(
                 command,
-                env={**os.environ, **project.environment},
+                environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

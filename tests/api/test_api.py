@@ -24,6 +24,7 @@ def held(tmp_path_factory):
         tmp_path_factory.mktemp("held"),
         RANDOM | {"cluster.ranks_per_node": 2, "data.num_workers": 1, "checkpoint.every_steps": 3},
     )
+    project.cold = True
     project.plant("update-8", "hold")
     try:
         daemon = project.start()

@@ -40,10 +40,11 @@ class Node(Daemon):
 
     def __init__(self, project, network, number, *arguments, token=TOKEN):
         self.name, self.number, self._thread = f"n{number}", number, network.thread_on(number)
-        command = ["ip", "netns", "exec", network.machine(number), "env", f"TRAIND_TOKEN={token}"]
-        command += [f"POD_IP={network.address(number)}", f"NODE_RANK={number}"]
-        command += [TRAIND, "run", str(project.file), f"cluster.node_name={self.name}"]
-        super().__init__(project, [*command, "api.port=8470", *arguments])
+        environment = {"TRAIND_TOKEN": token, "POD_IP": network.address(number)}
+        environment["NODE_RANK"] = str(number)
+        command = [TRAIND, "run", str(project.file), f"cluster.node_name={self.name}"]
+        command += ["api.port=8470", *arguments]
+        self._thread.submit(super().__init__, project, command, environment).result()
         project.daemons.append(self)
         send = self.http.send
         self.http.send = lambda *args, **options: self._thread.submit(

@@ -53,6 +53,7 @@ def blocks_sigterm(pid):
 @pytest.mark.parametrize("phase", ["own imports", "torch's import", "building"])
 def test_a_signal_during_start_up(make_project, phase):
     project = make_project()
+    project.cold = phase != "building"
     project.plant("build", "hold")
     daemon = project.start()
     if phase == "own imports":

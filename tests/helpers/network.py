@@ -65,7 +65,7 @@ class Network:
         _ip("-n", self._switch, "link", "set", f"port{number}", "master", "switch")
 
     def thread_on(self, number):
-        """An executor whose sockets are those of that machine."""
+        """An executor whose sockets and child processes are those of that machine."""
 
         def enter():
             descriptor = os.open(f"/run/netns/{self.machine(number)}", os.O_RDONLY)

@@ -105,7 +105,7 @@ class FakeNode:
         if not isinstance(request, m.Write):
             return None
         shards = [self._write(request, rank) for rank in range(RANKS)]
-        outcome = await asyncio.to_thread(self.during_writes.pop(0)) if self.before_writes else None
+        outcome = await asyncio.to_thread(self.during_writes.pop(0)) if self.during_writes else None
         return outcome if isinstance(outcome, m.WriteFailed) else m.Written(shards)
 
     def _write(self, request, rank):

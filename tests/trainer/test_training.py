@@ -178,6 +178,7 @@ def test_lazy_modules_train_on_two_ranks(make_project):
 
 def test_ranks_run_in_the_config_folder_with_a_fixed_hash_seed(make_project):
     project = make_project({"model._target_": "toy.Chatty", "train.max_steps": 1})
+    project.cold = True
     output = project.run() + project.run("train.max_steps=2")
     (line,) = {line for line in output.splitlines() if line.startswith("hash")}
     assert line.endswith(f"in {project.folder}")
