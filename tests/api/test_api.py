@@ -37,7 +37,8 @@ def held(tmp_path_factory):
 def test_status_describes_the_run(held):
     status = held.status()
     address = json.loads((held.project.run_dir / "api.json").read_text())
-    assert address == {"url": held.url, "pid": held.process.pid, "run_id": status["run_id"]}
+    assert (address["url"], address["pid"]) == (held.url, held.process.pid)
+    assert address["run_id"] == status["run_id"]
     expected = {"state": "running", "step": 7, "total_steps": 10, "epoch": 1, "restarts": 0}
     assert status.items() >= (expected | {"last_error": None}).items()
     ranks = {process.name(): process.pid for process in held.project.processes("traind-rank")}
@@ -258,14 +259,19 @@ def test_a_pause_survives_restarts_and_stop_clears_it(make_project):
 
 
 def test_paused_ranks_do_not_spin(make_project):
+    """The test spins beside them. On any load, a rank that did too would get as much CPU time."""
     project = make_project(ENDLESS | {"cluster.ranks_per_node": 2})
     daemon = project.start()
+    daemon.wait_for_step(1)
+
+    def shares():
+        ranks = [psutil.Process(worker["pid"]) for worker in daemon.status()["workers"]]
+        before, until = [sum(rank.cpu_times()[:2]) for rank in ranks], time.thread_time() + 0.5
+        while time.thread_time() < until:
+            pass
+        after = [sum(rank.cpu_times()[:2]) for rank in ranks]
+        return [(end - start) / 0.5 for start, end in zip(before, after, strict=True)]
+
+    assert max(shares()) > 0.15, "the measure misses even ranks that train"
     daemon.post("pause")
-
-    def cpu_seconds():
-        ranks = project.processes("traind-rank")
-        return sum(sum(rank.cpu_times()[:2]) for rank in ranks)
-
-    before = cpu_seconds()
-    time.sleep(1)
-    assert cpu_seconds() - before < 0.2
+    assert [share < 0.15 for share in shares()] == [True, True]

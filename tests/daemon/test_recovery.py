@@ -34,10 +34,16 @@ def test_every_way_for_a_rank_to_die_is_survived(make_project, uninterrupted):
     assert_same_run(project, uninterrupted(BUSY))
 
 
+def timed_goodput(daemon):
+    return time.monotonic(), daemon.status()["goodput"], time.monotonic()
+
+
 def test_recovery_is_from_memory_and_the_helpers_may_die_too(make_project, uninterrupted):
     project = make_project(ENDLESS | BUSY)
     project.slow_down()
     daemon = project.start()
+    daemon.wait_for_step(1)
+    first_asked, first_spent, first_answered = timed_goodput(daemon)
     for count, name in enumerate(["traind-rank-1", "traind-launcher", "traind-forker"], start=1):
         daemon.wait_for_step(daemon.status()["step"] + 60)
         project.processes(name)[0].kill()
@@ -56,12 +62,14 @@ def test_recovery_is_from_memory_and_the_helpers_may_die_too(make_project, unint
     writer.kill()
     assert daemon.wait_for_command(command)["state"] == "done"
 
-    spent = daemon.status()["goodput"]
+    asked, spent, answered = timed_goodput(daemon)
     assert all(
         spent[f"{name}_seconds"] > 0 for name in ("useful", "blocked", "recovering", "paused")
     )
-    parts = sum(value for name, value in spent.items() if name not in ("wall_seconds", "ratio"))
-    assert parts == pytest.approx(spent["wall_seconds"])
+    # By the test's own clock, no second was left out of the accounts, and none counted twice.
+    parts = spent.keys() - {"wall_seconds", "ratio"}
+    accounted = sum(spent[name] - first_spent[name] for name in parts)
+    assert asked - first_answered <= accounted <= answered - first_asked
     last = daemon.post("stop")["step"] + 3
     daemon.finish()
     project.run(f"train.max_steps={last}")

@@ -1,6 +1,7 @@
 """Runs the manual's samples as they are printed, but for ports, paths and lengths."""
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -29,10 +30,29 @@ SAMPLES = [
 ]
 # They need a platform or an installation. docs/deploy.md says what has been run of them.
 NOT_RUN = ("make run", "docker build", "FROM", "kubectl", "sbatch", "python3 -m venv")
+FEATURES = ("param_groups:", "checkpoint:", "metrics:", "hooks:", "notices:")
+RUN, _taken = [], set()
+
+
+def runs(*starts):
+    """Names the samples that a test runs, by how they start. It fails if it takes other ones."""
+    RUN.extend(starts)
+
+    def decorate(test):
+        @functools.wraps(test)
+        def checked(**fixtures):
+            _taken.clear()
+            test(**fixtures)
+            assert _taken == set(starts)
+
+        return checked
+
+    return decorate
 
 
 def sample(start):
     (text,) = (text for text in SAMPLES if text.startswith(start))
+    _taken.add(start)
     return text
 
 
@@ -47,10 +67,8 @@ def shell(script, folder):
     return subprocess.run(["bash", "-ec", script], stdout=subprocess.PIPE, check=True, **options)
 
 
-def test_every_sample_is_named_here():
-    quoted = re.findall(r'[( ]"([^"]{4,})"[,)]', Path(__file__).read_text())
-    meant = [[text for text in SAMPLES if text.startswith(each)] for each in quoted]
-    assert [text for text in SAMPLES if [text] not in meant] == []
+def test_every_sample_is_run_or_excused():
+    assert sorted(map(sample, {*RUN, *NOT_RUN})) == sorted(SAMPLES)
 
 
 def test_every_link_leads_somewhere():
@@ -67,6 +85,7 @@ def test_every_link_leads_somewhere():
     assert [(to, at) for to, at in links if not to.exists() or (at and at not in anchors(to))] == []
 
 
+@runs("# nets.py", "# points.yaml")
 def test_the_first_model_trains(make_project):
     project = make_project()
     for name in ("# nets.py", "# points.yaml"):
@@ -76,6 +95,7 @@ def test_the_first_model_trains(make_project):
 
 
 @pytest.mark.slow
+@runs("traind init demo")
 def test_the_way_from_init_to_export(tmp_path):
     first, rest = sample("traind init demo").split("\n", 1)
     shell(first, tmp_path)
@@ -88,11 +108,10 @@ def test_the_way_from_init_to_export(tmp_path):
     assert load_file(tmp_path / "model.safetensors")["embedding.weight"].shape == (256, 96)
 
 
+@runs(*FEATURES, "from traind import probes", "from torchsnapshot")
 def test_the_features_work_together_and_torchsnapshot_reads_the_result(make_project):
     job = {"model": {"_target_": "manual.Net"}, "step": "manual.step", "probes": {"every_steps": 5}}
-    project = make_project(
-        job | settings("param_groups:", "checkpoint:", "metrics:", "hooks:", "notices:")
-    )
+    project = make_project(job | settings(*FEATURES))
     (project.folder / "probe.py").write_text(sample("from traind import probes"))
     (project.folder / "my.py").write_text("from manual import Hook")
     with socket.socket() as silent:  # in place of the cloud
@@ -110,6 +129,7 @@ def test_the_features_work_together_and_torchsnapshot_reads_the_result(make_proj
     assert torch.equal(names["weight"], project.weights()["embedding.weight"])
 
 
+@runs("optimizers:")
 def test_several_optimizers(make_project):
     gan = {"model": {"_target_": "gan.Gan", "width": 8}, "optimizer": None, "step": None}
     data = {"train": {"_target_": "gan.Ring", "size": 12}, "batch_size": 6}
@@ -119,6 +139,7 @@ def test_several_optimizers(make_project):
     assert {"train/loss/critic", "lr/generator"} < traind.Client(project.run_dir).metrics().keys()
 
 
+@runs("import traind", "curl ")
 def test_looking_and_steering(make_project):
     project = make_project({**ENDLESS, "checkpoint.every_steps": 5})
     project.slow_down()
@@ -136,8 +157,9 @@ def test_looking_and_steering(make_project):
     assert daemon.status()["state"] == "paused"
 
 
+@runs("cluster:", "export TRAIND_TOKEN", "export AWS_")
 def test_the_cluster_samples_are_valid(make_project):
-    """test_cluster.py, test_fsdp.py and test_object_storage.py run such jobs."""
+    """test_cluster_runs.py, test_fsdp.py and test_bucket_runs.py run such jobs."""
     project = make_project(settings("cluster:"))
     for start in ("export TRAIND_TOKEN", "export AWS_"):
         command, _, name, *overrides = shlex.split(sample(start).splitlines()[1])

@@ -37,15 +37,18 @@ def test_streams_that_run_out_at_different_times_resume_exactly(
     project = make_project(changes)
     project.plant("update-2", "SIGTERM")
     output = project.run(expect=75)
+    used = {*range(6), *range(7, 13)}  # each rank's first six
+    assert used <= set(project.take_reads())
     project.plant("update-3", "SIGTERM")  # rank 0 has just had its short last batch
     output += project.run(expect=75)
+    reads = set(project.take_reads())
+    assert {6, 13} <= reads
+    assert reads & used == (used if kind == "Stream" else set())
     project.plant("update-6", "SIGTERM")
     project.plant("update-10", "SIGKILL")
     output += project.run(expect=75) + project.run()
     assert_same_run(project, expected)
     assert ("reads the epoch again up to its position: now 12" in output) == (kind == "Stream")
-    if kind == "StatefulStream":  # its first samples were not read again on a resume
-        assert project.take_reads().count(0) <= 3
 
 
 @pytest.mark.slow
