@@ -6,8 +6,8 @@ import pytest
 
 from tests.helpers.scripted import ScriptedDaemon, in_loop
 from traind.core import messages as m
-from traind.core.errors import EXIT_FAILED
-from traind.daemon.lead import checkpointer
+from traind.core.errors import EXIT_FAILED, EXIT_PREEMPTED
+from traind.daemon.lead import checkpointer, leader
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +36,7 @@ async def test_a_write_that_keeps_failing_is_reported_and_made_up_for(tmp_path, 
     daemon.node.during_writes += [full_disk] * 3
     await daemon.save(ranks, 1)
     assert (daemon.saved(), daemon.run.lifecycle.last_error.kind) == ([], "checkpoint")
-    order = await ranks.orders.get()
-    await ranks.snapshot(2, order.reason, order)
+    await ranks.obey(2)
     await daemon.leader.checkpointer.settle()
     assert (daemon.saved(), daemon.run.lifecycle.last_error) == ([(2, "time")], None)
 
@@ -76,3 +75,44 @@ async def test_old_checkpoints_are_deleted_only_after_the_commit(tmp_path):
     assert [step for step, _ in at_commit] == [2, 1001, 2, 1001, 1002]
     assert daemon.saved() == [(2, "steps"), (1002, "steps")]
     assert daemon.folders() == {"0001-000002", "0001-000004"}
+
+
+@in_loop
+async def test_the_same_state_is_not_written_twice_unless_its_files_are_gone(tmp_path):
+    daemon = ScriptedDaemon(tmp_path)
+    ranks = (await daemon.next_ranks()).ready()
+    await daemon.save(ranks, 1, 1)
+    assert daemon.folders() == {"0001-000001"}
+    (tmp_path / "store/checkpoints/0001-000001/rank-1/state").unlink()
+    await daemon.save(ranks, 1)
+    assert daemon.stored().catalog.newest.id == "0001-000002"
+
+
+@in_loop
+async def test_a_pin_keeps_a_checkpoint_until_it_is_taken_off(tmp_path):
+    daemon = ScriptedDaemon(tmp_path, {"keep_last": 1})
+    ranks = (await daemon.next_ranks()).ready()
+    await daemon.save(ranks, 1)
+    await daemon.done(daemon.commands.pin("0001-000001", True))
+    await daemon.save(ranks, 2, 3)
+    assert daemon.folders() == {"0001-000001", "0001-000003"}
+    await daemon.done(daemon.commands.pin("0001-000001", False))
+    await daemon.save(ranks, 4)
+    assert daemon.folders() == {"0001-000004"}
+
+
+@pytest.mark.parametrize(("ending", "code"), [("finish", EXIT_FAILED), ("notice", EXIT_PREEMPTED)])
+@in_loop
+async def test_an_end_that_cannot_be_saved_is_no_success(
+    tmp_path, monkeypatch, caplog, ending, code
+):
+    monkeypatch.setattr(leader, "_LAST_WRITE_RETRY_SECONDS", 0.0)
+    daemon = ScriptedDaemon(tmp_path)
+    ranks = (await daemon.next_ranks()).ready()
+    await daemon.save(ranks, 1)
+    daemon.node.during_writes += [full_disk] * 99
+    if ending == "notice":
+        daemon.departure.announce("SIGTERM")
+    await (ranks.finish() if ending == "finish" else ranks.drain(2))
+    assert (await daemon.exit, daemon.saved()) == (code, [(1, "steps")])
+    assert "the last checkpoint could not be written" in caplog.text

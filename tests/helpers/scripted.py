@@ -60,6 +60,16 @@ class Ranks:
             self.say(m.Copied(bytes=1, seconds=0.0), rank)
         return slot
 
+    async def obey(self, step):
+        """Answer the next order with a snapshot, and return the order."""
+        order = await self.orders.get()
+        await self.snapshot(step, order.reason, order)
+        return order
+
+    def diverge(self, step, action):
+        self.say(m.Diverged(Progress(step=step, position=42), "the loss is NaN", action))
+        self.leave()
+
     def crash(self):
         self.say(m.Failed("crash", "boom", "the traceback"), rank=1)
 
@@ -68,9 +78,7 @@ class Ranks:
             self.say(m.Done(), rank)
 
     async def drain(self, step):
-        order = await self.orders.get()
-        assert order.action == "exit"
-        await self.snapshot(step, order.reason, order)
+        assert (await self.obey(step)).action == "exit"
         self.leave()
 
     async def finish(self):
@@ -119,8 +127,9 @@ class FakeNode:
 class ScriptedDaemon:
     """It starts to supervise at once. Await `exit` for its exit code."""
 
-    def __init__(self, folder, checkpoint=None, **recovery):
+    def __init__(self, folder, checkpoint=None, seed=0, **recovery):
         settings = {
+            "seed": seed,
             "model": {"_target_": "unused"},
             "data": {"train": {"_target_": "unused"}, "batch_size": RANKS},
             "train": {"max_steps": LAST_STEP},
@@ -145,6 +154,14 @@ class ScriptedDaemon:
         for step in steps:
             await ranks.snapshot(step, "steps")
             await self.leader.checkpointer.settle()
+
+    async def done(self, command):
+        await self.commands.wait(command, 10)
+        assert command.state == "done", command
+        return command
+
+    def damage(self, checkpoint):
+        self.store.put(f"{checkpoint_folder(checkpoint.id)}/rank-0/state", b"?")
 
     def stored(self):
         """The records, as the next daemon would read them."""
