@@ -1,6 +1,7 @@
 """`init_from` on checkpoints that other tools have written themselves."""
 
 import re
+import pickle
 import shutil
 
 import pytest
@@ -203,6 +204,17 @@ def test_a_folder_that_would_run_code_needs_trust(build, tmp_path, trained, writ
         build(start(tmp_path / "saved"))
     assert not (tmp_path / "sprung").exists()
     build(start(tmp_path / "saved", trust=True))
+
+
+def test_metadata_may_look_up_a_memory_format_and_nothing_else(build, tmp_path, trained):
+    class LookUp:
+        def __reduce__(self):
+            return getattr, (distributed.Metadata, "__init__")
+
+    by_distributed_checkpoint(tmp_path / "saved", *trained)
+    (tmp_path / "saved" / ".metadata").write_bytes(pickle.dumps(LookUp()))
+    with pytest.raises(UsageError, match="looks up '__init__', which is no memory format"):
+        build(start(tmp_path / "saved"))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Reads a folder of `torch.distributed.checkpoint` whole, in one process and with no collective."""
 
 import io
+import pickle
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,8 +23,18 @@ _RECORDS = (
     filesystem._StorageInfo,
     torch.serialization._get_layout,
 )
+
+
+def _memory_format(owner: object, name: str) -> object:
+    """Early releases of Python 3.11 pickle the member of an enum as a call of `getattr`."""
+    if owner is not metadata._MEM_FORMAT_ENCODING:
+        raise pickle.UnpicklingError(f"it looks up {name!r}, which is no memory format")
+    return metadata._MEM_FORMAT_ENCODING[name]
+
+
 _IN_METADATA: dict[tuple[str, str], Any] = {
     **{(record.__module__, record.__name__): record for record in _RECORDS},
+    ("builtins", "getattr"): _memory_format,
     ("pathlib", "PosixPath"): PurePosixPath,
     ("pathlib._local", "PosixPath"): PurePosixPath,
 }
