@@ -25,6 +25,7 @@ class Forker:
         self._scratch: str | None = None
         self._lock = asyncio.Lock()
         self._output = Output()
+        self._is_closed = False
 
     async def warm(self) -> _ServerLink:
         """Start the server unless it runs, and wait until it has imported torch."""
@@ -49,7 +50,8 @@ class Forker:
             return forked.pid
 
     async def close(self) -> None:
-        """End every descendant."""
+        """End every descendant, and start no more."""
+        self._is_closed = True
         if self._link and self._server:
             self._link.close()
             if self._scratch:
@@ -59,6 +61,8 @@ class Forker:
         self._output.close()
 
     async def _warm(self) -> _ServerLink:
+        if self._is_closed:  # a write that a cut drain has left behind asks for a new writer
+            raise ChildDied("the daemon is exiting")
         if self._link is None or self._link.closed.done():
             self._link = self._start()
         if self._scratch is None:
