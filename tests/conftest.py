@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import signal
 
@@ -30,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
     """Time on a GPU is short, so the most important come first."""
     if config.option.markexpr == "gpu":
         items.sort(key=lambda item: item.get_closest_marker("gpu").args)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through all of torch, Lightning and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

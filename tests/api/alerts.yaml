@@ -1,5 +1,5 @@
 # For `promtool test rules`: each alert fires on a sick run, and none on the three sound ones.
-rule_files: [../deploy/prometheus-alerts.yaml]
+rule_files: [../../deploy/prometheus-alerts.yaml]
 tests:
   - interval: 1m
     input_series:

@@ -127,7 +127,7 @@ def test_crowds_and_stalled_clients_hold_up_neither_training_nor_others(live):
 
 
 def test_schemathesis_finds_no_server_error(live, tmp_path):
-    command = [Path(TRAIND).with_name("schemathesis"), "run", f"{live.url}/openapi.json"]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{live.url}/openapi.json"]
     command += ["--header", f"Authorization: {live.authorization['Authorization']}"]
     command += ["--checks", "not_a_server_error,response_schema_conformance", "--seed", "1"]
     command += ["--max-examples", "10", "--phases", "coverage,fuzzing"]

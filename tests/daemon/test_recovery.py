@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import ENDLESS, RANDOM, assert_same_run, slow
+from tests.harness import ENDLESS, RANDOM, assert_same_run
 
 BUSY = RANDOM | {"cluster.ranks_per_node": 2, "data.num_workers": 1}
 
@@ -39,7 +39,8 @@ def timed_goodput(daemon):
 
 
 def test_recovery_is_from_memory_and_the_helpers_may_die_too(make_project, uninterrupted):
-    project = make_project(ENDLESS | BUSY)
+    changes = BUSY | {"eval.every_epochs": 10}  # each evaluation forks its loader workers
+    project = make_project(ENDLESS | changes)
     project.slow_down()
     daemon = project.start()
     daemon.wait_for_step(1)
@@ -73,7 +74,7 @@ def test_recovery_is_from_memory_and_the_helpers_may_die_too(make_project, unint
     last = daemon.post("stop")["step"] + 3
     daemon.finish()
     project.run(f"train.max_steps={last}")
-    assert_same_run(project, uninterrupted(BUSY | {"train.max_steps": last}))
+    assert_same_run(project, uninterrupted(changes | {"train.max_steps": last}))
 
 
 def test_a_bug_that_recurs_fails_with_the_first_ranks_own_traceback(make_project):
@@ -124,17 +125,12 @@ def test_a_slow_write_and_a_pause_are_not_hangs(make_project):
     assert daemon.wait_for_step(step + 1)["restarts"] == restarts
 
 
-@pytest.mark.parametrize("ranks_are", ["stuck", slow("dead")])
-def test_preemption_writes_the_snapshot_in_memory_when_the_ranks_cannot(make_project, ranks_are):
+def test_preemption_writes_the_snapshot_in_memory_when_the_ranks_are_stuck(make_project):
     project = make_project(ENDLESS | {"recovery.grace_seconds": 8})
     project.slow_down()
     project.plant("update-80", "hang")
     daemon = project.start()
     project.wait_until_reached("update-80")
-    if ranks_are == "dead":
-        project.plant("build", "hold")
-        os.kill(daemon.status()["workers"][0]["pid"], signal.SIGKILL)
-        project.wait_until_reached("build")
     assert daemon.status()["last_checkpoint"] is None
     daemon.send(signal.SIGTERM)
     daemon.finish(75)

@@ -199,16 +199,10 @@ def under_a_tight_cgroup_limit():
     return [*isolate, "sh", "-c", limit, "sh"]
 
 
-def test_under_a_tight_cgroup_limit_one_buffer_does(make_project, uninterrupted):
-    project = make_project(RANDOM | {"checkpoint.every_steps": 2})
-    project.plant("update-7", "SIGKILL")
-    output = project.start(prefix=under_a_tight_cgroup_limit()).finish()
-    assert "using one snapshot buffer, not two" in output
-    assert "from memory" in output
-    assert_same_run(project, uninterrupted(RANDOM))
-
-
-def test_no_rank_overwrites_the_one_buffer_before_the_daemon_knows(make_project, uninterrupted):
+def test_under_a_tight_cgroup_limit_one_buffer_does_and_is_never_overwritten_unannounced(
+    make_project, uninterrupted
+):
+    """Rank 0 hangs before it tells the daemon of the next snapshot, so no rank may begin it."""
     changes = RANDOM | {"cluster.ranks_per_node": 2}
     project = make_project(changes | {"checkpoint.every_steps": 2, "recovery.hang_seconds": 4})
     project.tap()
@@ -218,5 +212,6 @@ def test_no_rank_overwrites_the_one_buffer_before_the_daemon_knows(make_project,
     project.plant("send-Staging", "hang")
     project.release("update-3")
     output = daemon.finish()
+    assert "using one snapshot buffer, not two" in output
     assert "resumed at step 2 of 10 from memory" in output
     assert_same_run(project, uninterrupted(changes))

@@ -43,6 +43,7 @@ class Alone:
         pass
 
     leave = before_update = keep_alive = evaluated = schedule_checkpoint = boundary
+    report_divergence = boundary
 
 
 def run(job):

@@ -39,8 +39,9 @@ _FORK_SERVER = "traind.worker.forkserver"
 _PRELOADED = (
     *("traind.cli.app", "traind.cli.running", "traind.cli.remote", "traind.cli.stored"),
     *("traind.worker.launcher", "traind.worker.writer", "traind.trainer.main", "torch._dynamo"),
+    *("pydantic.v1", "uvicorn.protocols.http.auto", "uvicorn.lifespan.off"),
 )
-_READ_AT_START = ("PYTHON", "LD_", "TMPDIR", "TORCH_", "CUDA_", "OMP_", "MKL_")
+_READ_AT_START = ("PYTHON", "LD_", "TMPDIR", "TORCH_", "OMP_", "MKL_")
 _NO_TAG = "0" * 32
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _NETWORK = "/proc/thread-self/ns/net"
@@ -89,7 +90,7 @@ class Nursery:
     def can_run(self, command, environment):
         def read_at_start(variables):
             found = {name: variables[name] for name in variables if name.startswith(_READ_AT_START)}
-            return {"PYTHONHASHSEED": "0"} | found
+            return {"PYTHONHASHSEED": "0"} | found | {"PYTHONPATH": None}
 
         is_alike = read_at_start(environment) == read_at_start(self._environment)
         return is_alike and _entry_point(command) is not None
@@ -212,6 +213,11 @@ def _take_environment(wanted, before):
     for name in before.keys() - wanted.keys():
         os.environ.pop(name, None)
     os.environ.update(wanted.items() - before.items())
+    paths = wanted.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:0] = added = [path for path in paths if path and path not in sys.path]
+    if any(Path(path, "sitecustomize.py").exists() for path in added):
+        sys.modules.pop("sitecustomize", None)
+        importlib.import_module("sitecustomize")
 
 
 def _take_descriptors(numbers, received):

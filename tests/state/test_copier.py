@@ -31,7 +31,7 @@ def go(monkeypatch):
 
 @pytest.mark.gpu(1)
 @pytest.mark.parametrize(
-    ("changes", "is_waitd", "is_whole"),
+    ("changes", "waits", "is_whole"),
     [
         ({}, True, True),
         ({}, False, False),  # which shows that the copies are indeed late
@@ -40,24 +40,25 @@ def go(monkeypatch):
         ({"checkpoint.overlap": "weights"}, True, False),  # which is why it is not the default
     ],
 )
-def test_a_snapshot_has_the_state_of_its_boundary(build, go, device, changes, is_waitd, is_whole):
+def test_a_snapshot_has_the_state_of_its_boundary(build, go, device, changes, waits, is_whole):
     model = {"model._target_": "extras.Restless", "model.size": 512, "ema.decay": 0.9}
     job = build(model | changes | {"train.device": device})
 
+    descriptor = memory_file("test")
+    stager = Stager(job.registry, [descriptor], job.device)
+    before_update = stager.copier.wait if waits else lambda: None
+    job.optimizations["default"].before_lending = before_update
+
     def step():
         job.hooks.call("before_step", job.task.model)
-        train_step(job, job.data.train.next_batch(job.progress), 1.0)
+        train_step(job, job.data.train.next_batch(job.progress), 1.0, before_update)
 
     step()
     expected = {name: t.cpu().clone() for name, t in job.registry.capture(0, 1).tensors.items()}
-    descriptor = memory_file("test")
-    Stager(job, [descriptor]).stage(0, lambda _: None)
-    if not is_waitd:
-        job.copier.wait = lambda: None
+    stager.stage(0, job.progress, lambda _: None)
     step()
-    vars(job.copier).pop("wait", None)
     go.set()
-    job.copier.finish()
+    stager.copier.finish()
 
     buffer = Buffer(descriptor)
     index = buffer.read_index()

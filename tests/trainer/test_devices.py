@@ -16,9 +16,9 @@ from traind.core.errors import DeviceError
 from traind.core.files import memory_file
 from traind.daemon.lead.policies import Watchdog
 from traind.state.pinning import PinnedBuffer
-from traind.trainer import platform
 from traind.trainer.optimization import Optimization, Schedule
 from traind.trainer.step import train_step
+from traind.worker import platform
 from traind.worker.group import _refuse_mixed_devices
 
 

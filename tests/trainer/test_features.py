@@ -20,6 +20,7 @@ from traind.core.config.loading import load_config
 from traind.core.config.reader import dotted, read_file
 from traind.core.errors import UsageError
 from traind.core.progress import Progress
+from traind.trainer.build.features import prepare_batchnorm
 from traind.worker.best import note_records
 
 ROOT = Path(__file__).parents[2]
@@ -195,8 +196,6 @@ def test_mistakes(build, changes, message, monkeypatch):
 
 
 def test_sync_batchnorm_is_refused_on_the_cpu(build):
-    from traind.trainer.features.batchnorm import prepare_batchnorm
-
     job = build({"batchnorm.sync": True})
     with pytest.raises(UsageError, match="SyncBatchNorm only for GPUs"):
         prepare_batchnorm(job.task.model, job.config, torch.device("cpu"), 2, False)

@@ -1,7 +1,7 @@
 """`init_from` on checkpoints that other tools have written themselves."""
 
-import re
 import pickle
+import re
 import shutil
 
 import pytest
