@@ -17,9 +17,9 @@ from traind.core.files import memory_file
 from traind.daemon.lead.policies import Watchdog
 from traind.state.pinning import PinnedBuffer
 from traind.trainer.optimization import Optimization, Schedule
+from traind.trainer.parallel import start_default_group
 from traind.trainer.step import train_step
 from traind.worker import platform
-from traind.worker.group import _refuse_mixed_devices
 
 
 @pytest.fixture
@@ -119,11 +119,10 @@ def test_the_deadline_is_that_of_a_start_while_any_rank_compiles():
         assert ticks_until_hung() == ticks
 
 
-def test_a_node_with_no_gpu_leaves_when_others_have_chosen_theirs():
-    store = torch.distributed.HashStore()
-    _refuse_mixed_devices(store, 0, 2, torch.device("cuda"))
+def test_a_node_with_no_gpu_leaves_when_others_have_chosen_theirs(build):
+    second = types.SimpleNamespace(rank=1, size=2, exchange=lambda own: ["cuda", own])
     with pytest.raises(DeviceError, match="other nodes train on GPUs"):
-        _refuse_mixed_devices(store, 1, 2, torch.device("cpu"))
+        start_default_group(None, second, torch.device("cpu"), build({}).config)
 
 
 @pytest.mark.parametrize(
