@@ -18,7 +18,7 @@ from traind.core.errors import UsageError
 _RUN_LOOPS = ("batches", "steps", "epochs")
 _ENUMERATE = "would count from 0 again after a resume. Use run.enumerate(loader) in its place"
 _MOVE_INSIDE = "would start anew after a resume. Put it inside, as in run.batches(zip(a, b))"
-_PLAIN_ITERATORS = (*(type(iter(each)) for each in (range(0), [], ())), itertools.count)
+_PLAIN_ITERATORS = (type(iter(range(0))), type(iter([0])), type(iter((0,))), itertools.count)
 _MOST_WRAPPERS = 3
 
 

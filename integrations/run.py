@@ -20,7 +20,7 @@ class _Loop(Generic[T]):
 
     def __init__(self, engine: Engine, kind: Kind, wrapped: Any, first: int | None = None) -> None:
         self._engine, self._kind, self._first = engine, kind, first
-        self.__wrapped__ = wrapped.__wrapped__ if isinstance(wrapped, _Loop) else wrapped
+        self.__wrapped__: Any = wrapped.__wrapped__ if isinstance(wrapped, _Loop) else wrapped
 
     def __iter__(self) -> Iterator[T]:
         return self._engine.iterate(self._kind, self.__wrapped__, self._first)

@@ -200,7 +200,7 @@ class SavingEngine(Engine):
         """After a `break`, an exception or `Leave` too, which all close the loop's iterator."""
         if self.has_left or self.is_catching_up or not loop.has_trained:
             self.loops.leave(loop)
-            if not (self.has_left or False):
+            if not self.has_left:
                 self._report()
             return
         words = "has no more items" if has_run_out else "has left the loop"

@@ -48,4 +48,4 @@ def keep_new_settings(
                     saved["lr"] *= after / before
                     saved |= {"initial_lr": after} if "initial_lr" in saved else {}
                 else:
-                    saved[key] = tuple(after) if isinstance(saved[key], tuple) else after
+                    saved[key] = tuple(after or ()) if isinstance(saved[key], tuple) else after

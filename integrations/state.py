@@ -204,10 +204,11 @@ def _fill(target: dict[Any, Any], source: Mapping[Any, Any]) -> None:
     old = dict(target)
     target.clear()
     for key, value in source.items():
-        own = old.get(key)
-        if type(own) is type(value) and isinstance(own, dict):
+        own: Any = old.get(key)
+        is_alike = type(own) is type(value)
+        if is_alike and isinstance(own, dict):
             _fill(own, value)
-        elif type(own) is type(value) and isinstance(own, list):
+        elif is_alike and isinstance(own, list):
             own[:] = value
         else:
             own = value

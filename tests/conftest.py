@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import json
 import signal
 
@@ -6,8 +8,11 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.harness")
 
-from tests.buckets import bucket, dummy_keys, s3_server  # noqa: E402, F401
 from tests.harness import Project  # noqa: E402
+from tests.helpers import nursery  # noqa: E402
+from tests.helpers.buckets import bucket, dummy_keys, s3_server  # noqa: E402, F401
+from tests.helpers.in_process import build  # noqa: E402, F401
+from tests.helpers.scripts import Script  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("quick")
@@ -19,6 +24,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="for the gpu tests")
+    parser.addoption("--cold", action="store_true", help="every process does its own imports")
 
 
 @pytest.hookimpl(trylast=True)
@@ -26,6 +32,20 @@ def pytest_collection_modifyitems(config, items):
     """Time on a GPU is short, so the most important come first."""
     if config.option.markexpr == "gpu":
         items.sort(key=lambda item: item.get_closest_marker("gpu").args)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through all of torch, Lightning and transformers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nursery(request):
+    options = request.config.option
+    if options.cold or options.device != "cpu":
+        yield
+        return
+    with contextlib.closing(nursery.Nursery.start()) as nursery.Popen.nursery:
+        yield
 
 
 @pytest.fixture
@@ -64,3 +84,16 @@ def uninterrupted(tmp_path_factory):
         return finished[key]
 
     return get
+
+
+@pytest.fixture
+def make_script(tmp_path):
+    scripts = []
+
+    def make(arguments="", **options):
+        scripts.append(Script(tmp_path / f"script {len(scripts)}", arguments.split(), **options))
+        return scripts[-1]
+
+    yield make
+    for script in scripts:
+        script.close()

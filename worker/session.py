@@ -207,7 +207,7 @@ class Session:
         """Any one rank may ask for a snapshot at the next boundary. With a reason it is stored."""
         self._wishes.append(_Wish(reason))
 
-    def compare(self, where: Whereabouts) -> None:
+    def compare(self, where: Whereabouts | None) -> None:
         """Between boundaries: raise unless all ranks are at this same place."""
         self._exchange(where, [])
 

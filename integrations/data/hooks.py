@@ -37,7 +37,7 @@ def watch_loaders(tracker: Tracker) -> None:
         return iterate(loader)
 
     DataLoader.__init__ = make_known  # type: ignore[method-assign, assignment]
-    DataLoader.__iter__ = iterate_known  # type: ignore[method-assign, assignment]
+    DataLoader.__iter__ = iterate_known  # type: ignore[method-assign]
     _watch_cycles(tracker)
 
 

@@ -1,0 +1,78 @@
+"""A script that is killed again and again ends with the bits of the unmodified one."""
+
+import pytest
+
+from tests.harness import needs_fsdp, slow
+from tests.helpers.scripts import results_in, unmodified
+
+LOOPS = [
+    "epochs",
+    "epochs workers=2",
+    "epochs workers=3 persistent=True",
+    "epochs kind=weighted workers=2 own=True",
+    "epochs kind=distributed",
+    "epochs kind=batches",
+    "epochs kind=batches workers=1 persistent=True",
+    "epochs kind=reshuffled workers=1",
+    "epochs anew=True own=True",
+    "epochs kind=stream",
+    "epochs kind=stream workers=2",
+    "epochs kind=stream workers=2 persistent=True",
+    "epochs kind=placed",
+    "epochs kind=placed workers=2 persistent=True",
+    "by_hand",
+    "cycling how=generator kind=distributed",
+    "cycling how=peek-generator kind=distributed workers=2 persistent=True",
+    "cycling how=wrapped kind=distributed workers=2",
+    "cycling how=peek-wrapped",
+    "cycling how=itertools workers=2",
+    "cycling how=renewing",
+    "endless workers=2 persistent=True",
+    "laps",
+    "zipped how=inside workers=1",
+    "zipped how=outside",
+    "zipped how=cycle",
+    "zipped how=slice",
+    "accumulating",
+    "compiled backend=aot_eager",
+    slow("compiled"),
+    "scheduled",
+    "gan",
+    "phases",
+    "latecomer",
+]
+
+
+def assert_survives(script, expected, *arguments):
+    """Mostly it dies after one step. The longer lives show that a resumed process saves rightly."""
+    resumes, output = script.run_dying("1,1,1,1,2", *arguments)
+    steps = script.status()["step"]
+    assert len(resumes) >= max(2, steps * 2 // 3 - 1), output
+    script.assert_ends_as(expected)
+
+
+@pytest.mark.parametrize("arguments", LOOPS)
+def test_a_loop_keeps_the_promise(make_script, arguments):
+    assert_survives(make_script(arguments), unmodified(arguments.split()))
+
+
+def test_a_script_with_no_seed_keeps_its_split(make_script):
+    script, other = make_script("unseeded"), make_script("unseeded")
+    other.run()
+    script.run_dying("1,2")
+    seed = script.origin().seed
+    script.assert_ends_as(unmodified(["unseeded"], TOY_SEED=str(seed)))
+    assert results_in(other.folder)[0][2] != results_in(script.folder)[0][2]
+
+
+@pytest.mark.parametrize("wrap", ["ddp", pytest.param("fsdp", marks=needs_fsdp)])
+def test_two_ranks_end_as_under_torchrun(make_script, wrap):
+    script = make_script(f"parallel wrap={wrap}")
+    assert_survives(script, unmodified(script.arguments, ranks=2), "cluster.ranks_per_node=2")
+
+
+def test_three_ranks_end_as_if_uninterrupted(make_script):
+    calm, script = make_script("parallel"), make_script("parallel")
+    calm.run("cluster.ranks_per_node=3")
+    assert_survives(script, results_in(calm.folder), "cluster.ranks_per_node=3")
+    assert script.histories() == calm.histories()
