@@ -94,7 +94,9 @@ class Engine:
         if loop:
             has_run_out = False
             try:
-                has_run_out = not self._begin_loop(loop, items)
+                if not self._begin_loop(loop, items):
+                    has_run_out = True
+                    return
                 while loop.is_open and not has_run_out:
                     self._begin_iteration(loop)
                     has_run_out = (item := next(items, _END)) is _END
@@ -108,6 +110,7 @@ class Engine:
                     items = _Numbers(range(0))  # the script has let go of the loader's iterator
                     self._close_iteration()
                     self._end_loop(loop, has_run_out)
+        # A loop that is not on the stack, or no longer, only hands out its items.
         while (item := next(items, _END)) is not _END:
             yield numbered(item)
 

@@ -32,6 +32,8 @@ class Loop:
     """What it goes through."""
     index: int = 0
     has_trained: bool = False
+    will_train: bool = False
+    """As far as can be told at its start. Until then it might be a validation, on one rank."""
     is_open: bool = True
     top: Moment | None = None
     """The start of this iteration, in a loop that has others inside."""
@@ -60,6 +62,7 @@ class Loops:
         """The iterations that have begun, of all loops."""
         self.goal: list[dict[str, Any]] = []
         """While catching up: the saved stack."""
+        self._last_trained: str | None = None
 
     @property
     def innermost(self) -> Loop:
@@ -74,12 +77,15 @@ class Loops:
         made = self.innermost.made
         self.stack.append(Loop(kind, made["loop"], length, source))
         made["loop"] += 1
+        is_next_lap = kind == "batches" and len(self.stack) == 2 and source == self._last_trained
+        self.innermost.will_train = kind == "epochs" or is_next_lap
         return self.innermost
 
     def leave(self, loop: Loop, end: Moment | None = None) -> None:
         while loop.is_open:
             self.stack.pop().is_open = False
         if end is not None:
+            self._last_trained = loop.source
             ended = self.innermost.ended
             ended[loop.ordinal] = end
             for ordinal in list(ended)[-_MOMENTS_KEPT - 1 : -_MOMENTS_KEPT]:

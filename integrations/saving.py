@@ -166,7 +166,7 @@ class SavingEngine(Engine):
             raise Leave
         if loop.index == loop.length:
             return  # a boundary here would resume into lines that need a batch's variables
-        if self._owes_boundary and loop.has_trained:
+        if self._owes_boundary and (loop.has_trained or loop.will_train):
             self._boundary(loop)
         self.loops.ticks += 1
         if loop.kind == "epochs" and loop.top is None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from traind.core.config.changes import Change, config_changes, fact_changes, refusal
 from traind.core.errors import DeviceError
@@ -14,6 +15,7 @@ from traind.integrations import callers
 from traind.integrations.data.tracker import Tracker
 from traind.integrations.generators import (
     Generator,
+    find_generators,
     get_states,
     global_generators,
     is_generator,
@@ -78,7 +80,10 @@ class ScriptState:
         """An outermost loop begins. The script's own generators are saved, attached or not."""
         self.objects.note_as_built()
         variables = list(callers.variables())
-        self._variables = {f"variable {name}": v for name, v in variables if is_generator(v)}
+        holders = {
+            name: v for name, v in variables if is_generator(v) or issubclass(type(v), Dataset)
+        }
+        self._variables = find_generators({f"variable {name}": v for name, v in holders.items()})
         for warning in loose_state(variables, self.objects.things.values()):
             self._warn(warning)
         if self.saved and not self._loops.goal:

@@ -70,7 +70,8 @@ class Destinations:
     def find(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Destination:
         """A weight is filled where it is. Optimizer state is sharded as its weight is."""
         weight = self.weights.get(name, self.owners.get(name.rpartition(".")[0]))
-        fits = weight is not None and list(weight.shape) == list(shape)
+        has_shape = weight is not None and not torch.nn.parameter.is_lazy(weight)
+        fits = weight is not None and has_shape and list(weight.shape) == list(shape)
         mesh = self.mesh if name in self.sharded else None
         mesh = weight.device_mesh if fits and isinstance(weight, DTensor) else mesh
         rows = range(shape[0] if shape else 1) if mesh is None else own_rows(mesh, shape[0])

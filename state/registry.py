@@ -141,6 +141,7 @@ class Registry:
                     if isinstance(weight, DTensor)
                     or (
                         name in self._filled_in_place
+                        and not nn.parameter.is_lazy(weight)
                         and isinstance(saved := state.get(key), torch.Tensor)
                         and identity(saved) == identity(weight)
                     )

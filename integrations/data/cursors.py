@@ -37,6 +37,9 @@ class Cursor(ABC):
         """The items that it has given."""
         self.last_tick: int | None = None
         self.is_spent = False
+        """Whether it is to end at once, since the saved one belongs to a later lap."""
+        self.stands_for_a_new_one = False
+        """Whether it was restored for a function that takes it to be at the start."""
         self.is_inner = False
         """Whether a replay of another cursor moves this one along."""
 
@@ -47,7 +50,14 @@ class Cursor(ABC):
         if self.is_spent:
             raise StopIteration
         self._tracker.note_fetch(self)
-        item = self._fetch()
+        is_unasked, self.stands_for_a_new_one = self.stands_for_a_new_one, False
+        try:
+            item = self._fetch()
+        except StopIteration:
+            if not is_unasked:
+                raise
+            self.begin()  # as its maker would have, had it known that this one is used up
+            item, self.count = self._fetch(), 0
         self.count += 1
         return item
 

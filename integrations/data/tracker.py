@@ -24,8 +24,8 @@ from traind.integrations.generators import Generators
 from traind.integrations.loops import Loops, length_of
 
 Entry = dict[str, Any]
-"""A saved cursor: the members of its `Identity`, its `count` and `state`, whether it is
-`of_loader`, and the last tick `until` which its maker may get it back."""
+"""A saved cursor: the members of its `Identity`, its `count`, last `tick` and `state`, whether it
+is `of_loader`, and the tick `until` which its maker may get it back."""
 
 
 class Tracker:
@@ -152,6 +152,7 @@ class Tracker:
             self._waiting = [entry for entry in self._waiting if entry is not saved]
             before = self.passes_state() if isinstance(cursor, ReplayingCursor) else None
             _put_back(cursor, saved)
+            cursor.stands_for_a_new_one = lap is None and isinstance(cursor, LoaderCursor)
             if before:
                 self.load_passes(before)
         else:
@@ -172,7 +173,7 @@ class Tracker:
             # Of one that the run's first iteration made, it will only show in the second.
             until = math.inf if lasts else 2 if cursor.last_tick == 1 else 0
             about = {"until": until, "of_loader": of_loaders, "count": cursor.count}
-            entries.append(vars(who) | about | {"state": cursor.state()})
+            entries.append(vars(who) | about | {"tick": cursor.last_tick, "state": cursor.state()})
         return entries
 
     def _restore(self, entries: list[Entry], of_loaders: bool) -> None:
@@ -200,7 +201,7 @@ def _kind(identity: Identity) -> tuple[str, str]:
 
 def _put_back(cursor: Cursor, entry: Entry) -> None:
     cursor.restore(entry["state"])
-    cursor.count = entry["count"]
+    cursor.count, cursor.last_tick = entry["count"], entry["tick"]
 
 
 def keeps_its_place(iterable: object) -> bool:

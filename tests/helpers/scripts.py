@@ -74,7 +74,7 @@ def results_in(folder):
 def without_traind(text):
     for pattern, plain in _WITHOUT_TRAIND.items():
         text = re.sub(pattern, plain, text)
-    assert not re.search(r"traind\.|\brun\.(?!state)\w", text)
+    assert not re.search(r"traind\.\w|\brun\.(?!state)\w+\(", text)
     return text
 
 
