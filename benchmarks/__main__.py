@@ -16,7 +16,9 @@ PARTS = {
         saving.scaling,
         saving.memory,
         looping.overhead,
+        looping.script_overhead,
         looping.recovery,
+        looping.script_recovery,
         looping.goodput,
     )
 }

@@ -174,6 +174,17 @@ class Traind(Contender):
         return when.timestamp()
 
 
+class Script(Contender):
+    def __init__(
+        self, options: Options, model: dict[str, Any], workers: int, is_attached: bool
+    ) -> None:
+        super().__init__(options)
+        file, run_dir = Path(__file__).with_name("script.py"), self.folder / "run"
+        daemon = ["-m", "traind", "run", file, f"run_dir={run_dir}", "api.port=0", "--"]
+        arguments = json.dumps([model, options.device, workers, is_attached])
+        self.start(sys.executable, *(daemon if is_attached else [file]), arguments)
+
+
 @contextlib.contextmanager
 def running(contender: T) -> Iterator[T]:
     assert isinstance(contender, Contender)

@@ -14,7 +14,17 @@ from typing import Any
 import psutil
 
 import traind
-from benchmarks.contenders import Contender, HandLoop, Mark, Options, Traind, model, running, times
+from benchmarks.contenders import (
+    Contender,
+    HandLoop,
+    Mark,
+    Options,
+    Script,
+    Traind,
+    model,
+    running,
+    times,
+)
 from benchmarks.report import Verdict, against_best, show
 from traind.api.connection import find_daemon
 
@@ -22,6 +32,7 @@ TORCHRUN = "torchrun with DCP"
 _STEP_SECONDS, _STEPS = 0.010, 50
 _STEP_TARGETS = {"cpu": 1.03, "cuda": 1.02}
 _KILL_SECONDS = 30
+_SCRIPT_STEPS = 5
 
 
 def overhead(options: Options) -> list[Verdict]:
@@ -33,43 +44,60 @@ def compare_steps(options: Options, title: str, state: dict[str, Any], steps: in
     """With traind's defaults, snapshots in memory included. A turn has so many `steps`."""
     verdicts = []
     for optimizer, fused in (("fused AdamW", True), ("default AdamW", False)):
-        measure, turns = f"{title}, {optimizer}", _take_turns(options, state, fused, steps)
-        lengths = {name: [1000 * _step_seconds(t) for t in own] for name, own in turns.items()}
-        waits = {name: [1000 * _wait_seconds(t) for t in own] for name, own in turns.items()}
-        plain = show(measure, lengths, "ms")["hand-written"]
-        show("Of that, from the backward pass to the update", waits, "ms")
-        # The machine's speed drifts by more than the target, so turns are compared in pairs.
-        ratios = [b / a for a, b in zip(lengths["hand-written"], lengths["traind"], strict=True)]
-        (ratio,) = show("Turn by turn", {"traind over hand-written": ratios}, "times").values()
-        target = _STEP_TARGETS[options.device]
-        verdicts.append(Verdict(measure, plain * ratio, "hand-written", plain, target, "ms"))
+        with (
+            running(HandLoop(options, state, fused)) as plain,
+            running(Traind(options, state, fused=fused)) as ours,
+        ):
+            turns = _take_turns(plain, ours, options.rounds, steps)
+        verdicts.append(_judge_steps(f"{title}, {optimizer}", turns, _STEP_TARGETS[options.device]))
     return verdicts
 
 
+def script_overhead(options: Options) -> list[Verdict]:
+    """A script under `traind.attach`, beside the same script on its own."""
+    verdicts, sized = [], model("Small", width=256, rows=_rows_for_a_step(options))
+    for workers in (0, 1):
+        with (
+            running(Script(options, sized, workers, is_attached=False)) as plain,
+            running(Script(options, sized, workers, is_attached=True)) as ours,
+        ):
+            turns = _take_turns(plain, ours, options.rounds, _STEPS)
+        measure = "A script's step" + ", with a worker" * workers
+        verdicts.append(_judge_steps(measure, turns, _STEP_TARGETS["cpu"]))
+    return verdicts
+
+
+def _judge_steps(measure: str, turns: dict[str, list[list[Mark]]], target: float) -> Verdict:
+    lengths = {name: [1000 * _step_seconds(t) for t in own] for name, own in turns.items()}
+    waits = {name: [1000 * _wait_seconds(t) for t in own] for name, own in turns.items()}
+    plain = show(measure, lengths, "ms")["hand-written"]
+    show("Of that, from the backward pass to the update", waits, "ms")
+    # The machine's speed drifts by more than the target, so turns are compared in pairs.
+    ratios = [b / a for a, b in zip(lengths["hand-written"], lengths["traind"], strict=True)]
+    (ratio,) = show("Turn by turn", {"traind over hand-written": ratios}, "times").values()
+    return Verdict(measure, plain * ratio, "hand-written", plain, target, "ms")
+
+
 def _take_turns(
-    options: Options, state: dict[str, Any], fused: bool, steps: int
+    plain: Contender, ours: Contender, rounds: int, steps: int
 ) -> dict[str, list[list[Mark]]]:
     turns: dict[str, list[list[Mark]]] = defaultdict(list)
-    with (
-        running(HandLoop(options, state, fused)) as plain,
-        running(Traind(options, state, fused=fused)) as ours,
-    ):
-        for contender in (plain, ours):
-            contender.connect()
-            contender.steps(steps)
-        daemon = find_daemon(str(ours.folder / "run"))
-        assert daemon is not None
-        for _ in range(12 * options.rounds):
-            turns["hand-written"].append(plain.steps(steps + 1))
-            done = threading.Event()
+    for contender in (plain, ours):
+        contender.connect()
+        contender.steps(steps)
+    daemon = find_daemon(str(ours.folder / "run"))
+    assert daemon is not None
+    for _ in range(12 * rounds):
+        turns["hand-written"].append(plain.steps(steps + 1))
+        done = threading.Event()
 
-            def poll(done: threading.Event = done) -> None:
-                while not done.wait(0.1):
-                    daemon.status()
+        def poll(done: threading.Event = done) -> None:
+            while not done.wait(0.1):
+                daemon.status()
 
-            threading.Thread(target=poll, daemon=True).start()
-            turns["traind"].append(ours.steps(steps + 1))
-            done.set()
+        threading.Thread(target=poll, daemon=True).start()
+        turns["traind"].append(ours.steps(steps + 1))
+        done.set()
     return turns
 
 
@@ -115,6 +143,34 @@ def recovery(options: Options) -> list[Verdict]:
                 samples[name].append(seconds_to_recover(contender, ranks - 1))
     medians = show("From kill -9 to the next finished step", samples)
     return [against_best("Recovery", medians, "traind", [TORCHRUN], 0.2)]
+
+
+def script_recovery(options: Options) -> list[Verdict]:
+    """Both times end when the script is about to take a step."""
+    verdicts = []
+    for size, state in {
+        "small": model("Small"),
+        "0.3 GB": model("Gpt2", width=256, depth=12),
+    }.items():
+        samples: dict[str, list[float]] = defaultdict(list)
+        with running(Script(options, state, 0, is_attached=True)) as ours:
+            ours.connect()
+            for _ in range(options.rounds):
+                with running(Script(options, state, 0, is_attached=False)) as plain:
+                    marks = plain.connect()
+                samples["its own set-up"].append(
+                    times(marks, "gate")[0] - times(marks, "set-up")[0]
+                )
+                ours.steps(_SCRIPT_STEPS)
+                victim = next(process for process in ours.family() if _is_rank(process, 0))
+                killed_at = time.time()
+                victim.kill()
+                samples["traind"].append(times(ours.connect(), "gate")[0] - killed_at)
+        medians = show(f"A script's recovery, {size}, from kill -9 to training", samples)
+        verdicts.append(
+            against_best(f"A script's recovery, {size}", medians, "traind", ["its own set-up"], 1.5)
+        )
+    return verdicts
 
 
 def seconds_to_recover(contender: Contender, rank: int) -> float:

@@ -105,6 +105,9 @@ class Engine:
                         yield numbered(item)
                         del item
                         self._end_iteration(loop)
+            except Exception:  # the run ends, and nothing may bury the cause
+                self.loops.leave(loop)
+                raise
             finally:
                 if loop.is_open:
                     items = _Numbers(range(0))  # the script has let go of the loader's iterator

@@ -173,13 +173,13 @@ class SavingEngine(Engine):
             loop.top = self.script_state.moment()
 
     def _hand_out(self, loop: Loop, item: Any) -> None:
+        self._iterations += loop.kind != "epochs"
         if loop.kind == "batches":
             self._samples += count_samples(item) * self._session.group.size
             if loop.length is None and loop.has_trained and self._session.group.size > 1:
                 self._session.compare(self._whereabouts("has got a batch"))
 
     def _close_iteration(self) -> None:
-        self._iterations += self.loops.innermost.kind != "epochs"
         if self._has_updated and not self.has_left:
             self._report()
         super()._close_iteration()
@@ -201,6 +201,7 @@ class SavingEngine(Engine):
         if self.has_left or self.is_catching_up or not loop.has_trained:
             self.loops.leave(loop)
             if not self.has_left:
+                self._samples = self._iterations = 0  # they were no part of a step
                 self._report()
             return
         words = "has no more items" if has_run_out else "has left the loop"

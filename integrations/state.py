@@ -1,9 +1,11 @@
 """All that a script's run saves, and how a resume puts it back."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -201,7 +203,9 @@ def _copied(value: Any) -> Any:
         made = copy.copy(value)
         dict.update(made, {key: _copied(item) for key, item in value.items()})
         return made
-    return [_copied(item) for item in value] if type(value) is list else copy.copy(value)
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    return copy.copy(value) if isinstance(value, set | deque | bytearray | np.ndarray) else value
 
 
 def _fill(target: dict[Any, Any], source: Mapping[Any, Any]) -> None:

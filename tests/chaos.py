@@ -7,6 +7,7 @@ the buffers and the store from outside, strikes, and lets the survivors go on.
 import argparse
 import contextlib
 import functools
+import json
 import os
 import random
 import signal
@@ -20,6 +21,7 @@ from pathlib import Path
 import psutil
 
 from tests.harness import ENDLESS, RANDOM, Project, assert_same_run, wait_for
+from tests.helpers.scripts import Script, unmodified
 from traind.core.catalog import Catalog, read_manifest
 from traind.core.manifest import verify
 from traind.core.store import FolderStore
@@ -62,12 +64,26 @@ class Chaos:
     def __init__(self, folder, ranks, seed):
         self.job = JOB | {"cluster.ranks_per_node": ranks}
         self.folder, self.random = Path(folder), random.Random(f"{seed}/{ranks}")
-        self.project = Project(self.folder / "struck", self.job | ENDLESS)
-        self.project.slow_down()  # or the writer would never rest
+        self.project, self.overrides = self.make_project()
         self.landed, self.acknowledged = Counter(), 0
         # What dies along with the fork server has nobody left to clean up after it.
         self.seen, self.orphaned, self.excused = set(), set(), 0
-        self.daemon = self.project.start()
+        self.daemon = self.project.start(*self.overrides)
+
+    def make_project(self):
+        project = Project(self.folder / "struck", self.job | ENDLESS)
+        project.slow_down()  # or the writer would never rest
+        return project, []
+
+    def finish_and_compare(self, steps):
+        self.project.change(length := {"train.max_steps": steps})
+        self.project.run()
+        reference = Project(self.folder / "reference", self.job | length)
+        with contextlib.closing(reference):
+            daemon = reference.start("checkpoint.every_steps=null", "data.num_workers=0")
+            daemon.process.wait()  # thousands of steps take longer than a test may wait
+            daemon.finish()
+        assert_same_run(self.project, reference)
 
     def shared_memory(self, pids):
         return [path for pid in pids for path in Path("/dev/shm").glob(f"torch_{pid}_*")]
@@ -78,16 +94,9 @@ class Chaos:
                 for phase in self.random.sample(PHASES, len(PHASES)):
                     self.strike_in(phase)
             self.wait_for_progress()
-            length = {"train.max_steps": self.daemon.post("stop")["step"] + 3}
+            steps = self.daemon.post("stop")["step"] + 3
             self.daemon.finish(0)
-            self.project.change(length)
-            self.project.run()
-            reference = Project(self.folder / "reference", self.job | length)
-            with contextlib.closing(reference):
-                daemon = reference.start("checkpoint.every_steps=null", "data.num_workers=0")
-                daemon.process.wait()  # thousands of steps take longer than a test may wait
-                daemon.finish()
-            assert_same_run(self.project, reference)
+            self.finish_and_compare(steps)
             assert len(os.listdir(self.project.store / "checkpoints")) == 2  # noqa: PTH208
             assert not list(self.project.store.rglob("*.partial"))
             assert not self.shared_memory(self.seen - self.orphaned)
@@ -96,7 +105,7 @@ class Chaos:
             for path in self.shared_memory(self.orphaned):
                 self.excused += 1
                 path.unlink()
-        return length["train.max_steps"]
+        return steps
 
     def strike_in(self, phase):
         self.wait_for_progress()
@@ -149,7 +158,7 @@ class Chaos:
     def restart(self, number):
         self.daemon.finish(75 if number == signal.SIGTERM else -number)
         self.check_store()
-        self.daemon = self.project.start()
+        self.daemon = self.project.start(*self.overrides)
 
     def wait_for_progress(self):
         daemon = self.daemon
@@ -204,6 +213,24 @@ class Chaos:
         return "training" if is_noted else "commit"
 
 
+class ScriptChaos(Chaos):
+    """The same faults for a script, which is compared with itself under torchrun."""
+
+    def make_project(self):
+        keys = ("checkpoint", "recovery.max_restarts", "cluster.ranks_per_node")
+        overrides = [f"{key}={json.dumps(self.job[key])}" for key in keys]
+        return Script(self.folder / "struck", ["struck"]), overrides
+
+    def finish_and_compare(self, steps):
+        self.project.environment["TOY_STEPS"] = str(steps)
+        self.project.run(*self.overrides)
+        ranks = self.job["cluster.ranks_per_node"]
+        self.project.assert_ends_as(unmodified(["struck"], ranks, TOY_STEPS=str(steps)))
+
+
+KINDS = {"config": Chaos, "script": ScriptChaos}
+
+
 def is_staging(buffers):
     def header(path):
         with path.open("rb", buffering=0) as file:
@@ -236,11 +263,11 @@ def by_phase(landed):
     return {phase: sum(n for (at, _), n in landed.items() if at == phase) for phase in PHASES}
 
 
-def strike(ranks, seed, faults):
+def strike(kind, ranks, seed, faults):
     with tempfile.TemporaryDirectory(prefix="traind-chaos-") as folder:
-        chaos = Chaos(folder, ranks, seed)
+        chaos = KINDS[kind](folder, ranks, seed)
         steps = chaos.run(faults)
-    print(f"{ranks} rank(s): exact after {steps} steps; {by_phase(chaos.landed)}")
+    print(f"a {kind} on {ranks} rank(s): exact after {steps} steps; {by_phase(chaos.landed)}")
     left = "/dev/shm files left by loaders that died with the fork server"
     print(f"  {left}: {chaos.excused}", flush=True)
     return chaos.landed
@@ -250,11 +277,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=KINDS)
     options = parser.parse_args()
+    runs = [(kind, ranks) for kind in KINDS if options.only in (None, kind) for ranks in (1, 2)]
     landed = Counter()
     with ProcessPoolExecutor(2) as pool:
-        one_run = functools.partial(strike, seed=options.seed, faults=options.faults / 2)
-        for counts in pool.map(one_run, (1, 2)):
+        one_run = functools.partial(strike, seed=options.seed, faults=options.faults / len(runs))
+        for counts in pool.map(one_run, *zip(*runs, strict=True)):
             landed += counts
     print(f"\n{'':22}" + "".join(f"{phase:>10}" for phase in PHASES))
     for fault in FAULTS:

@@ -19,6 +19,7 @@ from traind.core import errors
 from traind.core.config import describe
 from traind.core.config.reader import dotted
 from traind.core.config.references import RUN_VALUES
+from traind.core.config.script import ScriptSettings
 from traind.core.manifest import Reason
 from traind.core.rundir import TOKEN_VARIABLE, Address
 from traind.daemon.records.events import Event
@@ -48,6 +49,7 @@ def config():
         is_plain = not (field.is_required() or isinstance(field.default, BaseModel))
         yield f"key {dotted(path)}" + (f" = {json.dumps(field.default)}" if is_plain else "")
         yield from (f"choice {dotted(path)} {value}" for value in literals(field.annotation))
+    yield from (f"key of a script {name}" for name in ScriptSettings.model_fields)
     yield from (f"reference {name}" for name in RUN_VALUES)
 
 
@@ -71,11 +73,23 @@ def documents():
 
 
 def python():
-    owners = {"Client": traind.Client, "probes": probes, "schedulers": schedulers}
+    owners = {
+        "Client": traind.Client,
+        "probes": probes,
+        "schedulers": schedulers,
+        "Run": traind.Run,
+    }
+    yield from (f"python Run.{n}" for n, v in vars(traind.Run).items() if isinstance(v, property))
     for prefix, owner in owners.items():
         for name, value in vars(owner).items():
-            is_own = getattr(value, "__module__", "").endswith((prefix, "api.client"))
-            if callable(value) and is_own and (name == "__init__" or not name.startswith("_")):
+            is_own = getattr(value, "__module__", "").endswith(
+                (prefix, "api.client", "integrations.run")
+            )
+            if (
+                callable(value)
+                and is_own
+                and ((prefix, name) == ("Client", "__init__") or not name.startswith("_"))
+            ):
                 yield f"python {prefix}.{name}"
                 parameters = dict(inspect.signature(value).parameters)
                 parameters.pop("self", None)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from traind.core import process
 from traind.integrations.data.parts import Parts
 from traind.integrations.data.reading import Reading, Recipe
 from traind.integrations.generators import (
@@ -54,6 +55,8 @@ class _Reader(Dataset[Any]):
         self._sent: States = {}
 
     def start(self, worker: int) -> None:
+        process.set_name("traind-loader")
+        process.on_preemption(lambda _: None)  # the step in progress still needs its data
         object.__setattr__(get_worker_info(), "dataset", self._recipe.dataset)
         if self._own_start:
             self._own_start(worker)

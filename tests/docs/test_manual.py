@@ -94,18 +94,38 @@ def test_the_first_model_trains(make_project):
     assert traind.Client(project.folder / "runs" / "points").metrics()["epoch/accuracy"] > 0.9
 
 
+@runs("# train.py", "traind drill train.py", "+import traind")
+def test_the_first_script_trains_and_has_the_readmes_lines(make_script):
+    script = make_script(file="train.py", text=sample("# train.py"))
+    added = [line[1:] for line in sample("+import traind").splitlines() if line.startswith("+")]
+    alike = [line.replace(", scheduler=scheduler", "").replace("x, y", "x") for line in added]
+    assert all(line in sample("# train.py") for line in alike)
+    for line in sample("traind drill train.py").splitlines():
+        words = shlex.split(line, comments=True)[1:]
+        script.cli(*words, *{"run": ["api.port=0"], "drill": ["--steps", "4"]}.get(words[0], []))
+    weight = load_file(script.folder / "model.safetensors")["weight"]
+    torch.testing.assert_close(weight, torch.ones(1, 8), rtol=0, atol=0.1)
+
+
 @pytest.mark.slow
-@runs("traind init demo")
+@runs("traind init demo --script", "traind init demo  ")
 def test_the_way_from_init_to_export(tmp_path):
-    first, rest = sample("traind init demo").split("\n", 1)
+    first, rest = sample("traind init demo --script").split("\n", 1)
     shell(first, tmp_path)
-    file = tmp_path / "demo" / "run.yaml"
-    short = {"train.max_steps": 6, "train.threads": 1, "data.val.samples": 8, "api.port": 0}
-    file.write_text(yaml.safe_dump(with_changes(yaml.safe_load(file.read_text()), short)))
+    file = tmp_path / "demo" / "train.py"
+    file.write_text(file.read_text().replace("default=6400", "default=64"))
     printed = "".join(shell(line, tmp_path).stdout for line in rest.splitlines())
     assert "exact" in printed
     assert "finished" in printed
     assert load_file(tmp_path / "model.safetensors")["embedding.weight"].shape == (256, 96)
+
+    shutil.rmtree(tmp_path / "demo")
+    first, rest = sample("traind init demo  ").split("\n", 1)
+    shell(first, tmp_path)
+    file = tmp_path / "demo" / "run.yaml"
+    short = {"train.max_steps": 6, "train.threads": 1, "data.val.samples": 8, "api.port": 0}
+    file.write_text(yaml.safe_dump(with_changes(yaml.safe_load(file.read_text()), short)))
+    assert "finished" in shell(rest, tmp_path).stdout
 
 
 @runs(*FEATURES, "from traind import probes", "from torchsnapshot")

@@ -2,6 +2,8 @@
 
 import runpy
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import safetensors.torch
 import torch
 
 from tests.harness import assert_same_weights
+from tests.helpers.scripts import without_traind
 from traind.core.errors import UsageError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -100,3 +103,18 @@ def test_distilgpt2_keeps_its_tied_weights(example):
         < 1e-3
     )
     shutil.rmtree(project.folder / "runs")  # a gigabyte
+
+
+@pytest.mark.slow
+def test_the_digits_script_survives_a_preemption(make_script):
+    script = make_script(file="train.py")
+    shutil.copytree(EXAMPLES / "digits", script.folder, dirs_exist_ok=True)
+    daemon = script.start()
+    daemon.wait_for_step(30)
+    daemon.send(signal.SIGTERM)
+    daemon.finish(75)
+    script.run()
+    plain = without_traind(script.file.read_text()) + "torch.save(model.state_dict(), 'plain.pt')"
+    assert script.spawn([sys.executable, "-c", plain]).wait() == 0
+    assert_same_weights(script.weights(), torch.load(script.folder / "plain.pt"))
+    assert script.status()["metrics"]["val/accuracy"] > 0.95

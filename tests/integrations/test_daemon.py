@@ -62,7 +62,7 @@ def test_commands_steer_a_script(make_script):
     assert (status["state"], status["workers"], status["total_steps"]) == ("paused", [], 10**6)
     daemon.post("resume")
     daemon.wait_for_step(paused + 3)
-    rates = daemon.get("/v1/metrics/lr/optimizer")
+    rates = daemon.get("/v1/metrics/history", name="lr/optimizer")
     for step, rate in zip(rates["steps"], rates["values"], strict=True):
         assert rate == 0.1 / (1 + (step - 1) % 7) * (0.5 if step > scaled else 1)
 
@@ -178,7 +178,6 @@ def test_a_config_can_name_the_script_and_a_bucket_can_hold_it(make_script, buck
     script = make_script()
     config = script.folder / "run.yaml"
     config.write_text(f"script: loops.py\nargs: [epochs]\ncheckpoint: {{store: '{bucket.url}'}}\n")
-    script.environment |= bucket.environment
     script.plant("batch-5", "SIGTERM")
     script.cli("run", config, "api.port=0", expect=75)
     assert "step 6 of 12" in script.cli(

@@ -76,3 +76,36 @@ def test_three_ranks_end_as_if_uninterrupted(make_script):
     calm.run("cluster.ranks_per_node=3")
     assert_survives(script, results_in(calm.folder), "cluster.ranks_per_node=3")
     assert script.histories() == calm.histories()
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", ["epochs workers=1", "accumulating", "gan"])
+def test_a_script_keeps_the_promise_on_the_device(make_script, device, arguments):
+    script = make_script(arguments)
+    script.environment["TOY_DEVICE"] = device
+    resumes, output = script.run_dying("3")
+    assert resumes, output
+    script.assert_ends_as(unmodified(script.arguments, TOY_DEVICE=device))
+    assert script.origin().device == device
+
+
+@pytest.mark.gpu(3)
+def test_logging_waits_for_no_device_and_loses_no_value(make_script, device):
+    text = f"""
+import torch, traind
+weight = torch.zeros((), device="{device}", requires_grad=True)
+optimizer = torch.optim.SGD([weight], 1.0)
+run = traind.attach(weight=weight, optimizer=optimizer)
+for step in run.steps(5):
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    if weight.is_cuda:
+        torch.cuda._sleep(10**8)
+        torch.cuda.set_sync_debug_mode("error" if 0 < step < 4 else "default")
+    run.log(weight=weight)
+    run.log(weight=weight + 1)
+"""
+    script = make_script(file="train.py", text=text)
+    script.run("recovery.snapshot_share=0", "recovery.max_restarts=0")
+    assert script.histories()["train/weight"]["values"] == [-0.5, -1.5, -2.5, -3.5, -4.5]

@@ -336,6 +336,30 @@ def parallel(wrap="ddp", sizes=None, stops=None, stream=False):
     dist.destroy_process_group()
 
 
+def struck():
+    """For `make chaos`. It has no end until TOY_STEPS says so, and state that is slow to save."""
+    dist.init_process_group("gloo")
+    faults.reach("build")
+    model = Net()
+    ballast = torch.zeros(4, 1 << 18, dtype=torch.int32)
+    sampler = data.DistributedSampler(points := Points(22))
+    loader = DataLoader(points, 3, sampler=sampler, num_workers=1)
+    wrapped, optimizer = nn.parallel.DistributedDataParallel(model), adam(model)
+    scheduler = lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 37)
+    run = traind.attach(model=model, optimizer=optimizer, scheduler=scheduler, ballast=ballast)
+    last = int(os.environ.get("TOY_STEPS", "-1"))
+    for epoch in run.epochs(10**6):
+        sampler.set_epoch(epoch)
+        for batch in run.batches(loader):
+            time.sleep(0.01 * (last < 0))
+            train_on(batch, wrapped, optimizer)
+            scheduler.step()
+            ballast[:, ::1000] += 1
+            if int(ballast[0, 0]) == last:
+                return save(model, optimizer, ballast)
+    return None
+
+
 def literal(text):
     try:
         return ast.literal_eval(text)
