@@ -37,7 +37,8 @@ def fingerprint(manifest: Manifest) -> dict[str, Any]:
         parts |= {name + (f"@{rank}" if rank else ""): tree for name, tree in state.items()}
     if "script" in manifest.origin.config:
         # It may log times, and a resume gives its iterators other names. Both show in the rest.
-        return {name: p for name, p in parts.items() if not name.startswith(("@loops", "@data"))}
+        ours = ("@loops", "@data", "@gradients", "@trainer")
+        return {name: part for name, part in parts.items() if not name.startswith(ours)}
     # A LightningModule's plain attributes may hold times. What matters there shows in the rest.
     parts = {name: part for name, part in parts.items() if not name.startswith("hook.lightning")}
     return parts | {f"metric {name}": repr(v) for name, v in manifest.progress.metrics.items()}

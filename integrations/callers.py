@@ -37,7 +37,7 @@ def count_in_generator(frame: FrameType, what: str) -> int:
 def variables() -> Iterator[tuple[str, object]]:
     """Those of the functions that are under way in the script, and of their modules."""
     frame: FrameType | None = user_frame()
-    while frame and not frame.f_code.co_filename.startswith(_OURS):
+    while frame and frame.f_globals.get("__name__") != "traind.integrations.script":
         yield from list(frame.f_globals.items())
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             where = frame.f_code.co_qualname

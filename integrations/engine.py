@@ -1,6 +1,6 @@
 """Runs a script's loops and counts its steps. This much happens under plain `python` too."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, cast
 
 import torch
@@ -57,6 +57,9 @@ class Engine:
     def __init__(self) -> None:
         self.progress, self.loops = Progress(), Loops()
         self.state: dict[str, Any] = {}
+        self.has_framework = False
+        self.before_loops: list[Callable[[], None]] = []
+        """Called when an outermost loop begins."""
         self._optimizers: dict[str, Optimizer] = {}
         self._has_updated = False
         """In this iteration."""
@@ -90,6 +93,8 @@ class Engine:
         def numbered(item: Any) -> Any:
             return item if first is None else (first + items.count - 1, item)
 
+        for call in () if self.loops.nesting else self.before_loops:
+            call()
         loop = self.loops.enter(kind, length_of(iterable), self._describe(iterable))
         if loop:
             has_run_out = False

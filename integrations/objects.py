@@ -23,6 +23,13 @@ from traind.state.optimizers import OptimizerState
 from traind.state.registry import FORMS, Registry, Roles
 from traind.worker.tracebacks import is_device_fault
 
+_ACCELERATED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
+"""Accelerate's wrappers, and where they keep what does the work."""
+
+
+class Counters:
+    """Marks a small component that the lines above a loop see as it was, like a scheduler."""
+
 
 def named_parts(objects: Mapping[Any, object], prefix: str = "") -> dict[str, object]:
     """Lists and dicts are taken apart. What needs no saving, such as `None`, is left out."""
@@ -34,7 +41,8 @@ def named_parts(objects: Mapping[Any, object], prefix: str = "") -> dict[str, ob
                 thing if isinstance(thing, dict) else dict(enumerate(thing)), f"{name}."
             )
         elif thing is not None and not isinstance(thing, DataLoader):
-            parts[name] = thing
+            inner = _ACCELERATED.get(type(thing).__name__)
+            parts[name] = getattr(thing, inner) if inner else thing
     return parts
 
 
@@ -125,7 +133,9 @@ class Objects:
         """The optimizers' groups and the schedulers, which the lines above a loop often read."""
         self._reshard()
         found = {name: each.groups_state() for name, each in self.optimizers.items()}
-        schedulers = {n: t for n, t in self.things.items() if isinstance(t, LRScheduler)}
+        schedulers: dict[str, Any] = {
+            n: t for n, t in self.things.items() if isinstance(t, LRScheduler | Counters)
+        }
         found |= {name: copy.deepcopy(each.state_dict()) for name, each in schedulers.items()}
         return {name: [self._nestings[name], state] for name, state in found.items()}
 

@@ -95,11 +95,13 @@ def use_engine(engine: Engine) -> None:
     _run, os.environ[RANK_PID] = Run(engine), str(os.getpid())
 
 
-def attach(**objects: Any) -> Run:
+def attach(framework: object = None, /, **objects: Any) -> Run:
     """Have these objects saved under these names, and return the run.
 
     They may be modules, optimizers, tensors, random generators, anything else with `state_dict` and
     `load_state_dict`, or lists and dicts of those. Call it again for objects that are made later.
+
+    `framework` is a `Trainer` of transformers or Lightning, before it trains, or an `Accelerator`.
     """
     global _run
     if os.environ.get(RANK_PID, str(os.getpid())) != str(os.getpid()):
@@ -116,4 +118,8 @@ def attach(**objects: Any) -> Run:
                 file=sys.stderr,
             )
     _run._engine.attach(objects)
+    if framework is not None:
+        from traind.integrations.frameworks import attach_framework
+
+        attach_framework(_run._engine, framework)
     return _run

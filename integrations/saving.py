@@ -45,6 +45,8 @@ class SavingEngine(Engine):
         kept = saved.origin.seed if saved else None
         drawn = xxhash.xxh32_intdigest(start.run_id.encode())
         self.seed: int = next(seed for seed in (chosen, kept, drawn) if seed is not None)
+        self.total_steps: int | None = None
+        """An adapter sets it, where the framework knows better than the loops' lengths."""
         self._logbook = Logbook()
         self._candidates: dict[str, Number] = {}
         """What was logged since the last boundary, of the metrics in `checkpoint.best`."""
@@ -55,7 +57,7 @@ class SavingEngine(Engine):
         self._stride = 1
         """The iterations that the last step took."""
         self._gap, self._ended_at = math.inf, 0.0
-        """The seconds from a training loop's end to the top of the loop around it."""
+        """The seconds from a training loop's last boundary to the top of the loop around it."""
         self._unchecked = weakref.WeakKeyDictionary[Any, str]()
         self._checked_lines: set[str] = set()
         self._awaited_until: Loop | None = None
@@ -86,6 +88,9 @@ class SavingEngine(Engine):
     def is_catching_up(self) -> bool:
         return self.script_state.saved is not None
 
+    def count_batch(self, batch: object) -> None:
+        self._samples += count_samples(batch) * self._session.group.size
+
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
@@ -95,7 +100,7 @@ class SavingEngine(Engine):
         """The script has returned. It raises `Leave` once the last snapshot is taken."""
         if self.has_left:  # it has caught `Leave`
             raise Leave
-        if not self._objects.things:
+        if not (self._objects.things or self.has_framework):
             raise UsageError(
                 "the script has ended without calling traind.attach, so nothing was saved. Add "
                 "run = traind.attach(model=model, optimizer=optimizer), and wrap its loops"
@@ -175,7 +180,7 @@ class SavingEngine(Engine):
     def _hand_out(self, loop: Loop, item: Any) -> None:
         self._iterations += loop.kind != "epochs"
         if loop.kind == "batches":
-            self._samples += count_samples(item) * self._session.group.size
+            self.count_batch(item)
             if loop.length is None and loop.has_trained and self._session.group.size > 1:
                 self._session.compare(self._whereabouts("has got a batch"))
 
@@ -214,10 +219,11 @@ class SavingEngine(Engine):
         if loop is self.loops.stack[1]:
             self.script_state.note_end()
         self.loops.leave(loop, self.script_state.moment())
-        self._ended_at = time.monotonic()
 
     def _boundary(self, loop: Loop) -> None:
         self._owes_boundary = False
+        if loop.kind != "epochs":
+            self._ended_at = time.monotonic()
         self._check_wrappers()
         self._note_records()
         # What follows the loop may take longer than a preemption allows.
@@ -297,7 +303,7 @@ class SavingEngine(Engine):
         objects, self._has_begun = self._objects, True
         weights = objects.weights().items()
         self.progress.infinite_weights = [name for w, name in weights if not all_finite(local(w))]
-        self.progress.total_steps = self._steps_left()
+        self.progress.total_steps = self._total_steps(1)
         self._note_lr()
         self._session.begin(
             objects.registry, self.progress, self.script_state.origin(self.seed), objects.device
@@ -315,9 +321,7 @@ class SavingEngine(Engine):
             return
         if self.progress.step > self._reported_step:
             samples, self._stride = max(1, self._samples), max(1, self._iterations)
-            self.progress.total_steps = (
-                self._steps_left() and self.progress.step + self._steps_left() - 1
-            )
+            self.progress.total_steps = self._total_steps(self.progress.step)
             self._samples = self._iterations = 0
             self._reported_step = self.progress.step
             for name, rates in self._rates.items():
@@ -349,11 +353,13 @@ class SavingEngine(Engine):
             if value is not None and note_record(best, self.progress, float(value)):
                 self._session.wish("best")
 
-    def _steps_left(self) -> int:
-        """With this one, in the loops that are under way. 0 if one of them has no length."""
-        left, each = 1, 1
+    def _total_steps(self, step: int) -> int:
+        """If this iteration takes that step. It is 0 if a loop that is under way has no length."""
+        if self.total_steps is not None:
+            return self.total_steps
+        left, each = 0, 1
         for loop in reversed(self.loops.stack[1:]):
             if loop.length is None:
                 return 0
             left, each = left + (loop.length - loop.index - 1) * each, each * loop.length
-        return 1 + max(0, left - 1) // self._stride
+        return step + max(0, left) // self._stride

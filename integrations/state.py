@@ -89,10 +89,16 @@ class ScriptState:
         for warning in loose_state(variables, self.objects.things.values()):
             self._warn(warning)
         if self.saved and not self._loops.goal:
-            to = Destinations(device=self.objects.device)
-            self._loops.goal = self.saved.load_private([LOOPS], self._saved_rank, to)[LOOPS][
-                "stack"
-            ]
+            self._loops.goal = self.peek(LOOPS)["stack"]
+
+    def peek(self, name: str) -> Any:
+        """While catching up: one small component of the saved state."""
+        assert self.saved is not None
+        to = Destinations(device=self.objects.device)
+        try:
+            return self.saved.load_private([name], self._saved_rank, to)[name]
+        except KeyError:
+            raise self._loops.lost() from None
 
     def moment(self) -> Moment:
         return {

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from traind.integrations.data.loaders import Loader
 from traind.integrations.data.tape import Tape
-from traind.integrations.generators import undrawn
+from traind.integrations.generators import (
+    Generators,
+    get_states,
+    global_generators,
+    set_states,
+    undrawn,
+)
 
 if TYPE_CHECKING:
     from traind.integrations.data.tracker import Tracker
@@ -36,6 +42,7 @@ class Cursor(ABC):
         self.count = 0
         """The items that it has given."""
         self.last_tick: int | None = None
+        self.has_ended = False
         self.is_spent = False
         """Whether it is to end at once, since the saved one belongs to a later lap."""
         self.stands_for_a_new_one = False
@@ -55,6 +62,7 @@ class Cursor(ABC):
             item = self._fetch()
         except StopIteration:
             if not is_unasked:
+                self.has_ended = True
                 raise
             self.begin()  # as its maker would have, had it known that this one is used up
             item, self.count = self._fetch(), 0
@@ -78,24 +86,42 @@ class Cursor(ABC):
 class LoaderCursor(Cursor):
     """What `iter(loader)` gives under traind."""
 
-    def __init__(self, tracker: "Tracker", identity: Identity, loader: Loader) -> None:
+    def __init__(
+        self, tracker: "Tracker", identity: Identity, loader: Loader, is_read_ahead: bool
+    ) -> None:
+        """If it `is_read_ahead`, its holder has yet to hand out the last batch that it took."""
         super().__init__(tracker, identity)
-        self.loader = loader
+        self.loader, self._is_read_ahead = loader, is_read_ahead
+        self._before_last: dict[str, Any] | None = None
+        self._held: list[Any] = []
 
     def __len__(self) -> int:
         return len(self.loader.settings._index_sampler)
 
     def _fetch(self) -> Any:
+        if self._held:
+            return self._held.pop()
+        if self._is_read_ahead:
+            generators = get_states(self._generators)
+            self._before_last = {"pass": self._pass.state(), "generators": generators}
         return next(self._pass)
 
     def begin(self) -> None:
         self._pass = self.loader.begin_pass(self, self._tracker.is_catching_up)
 
     def state(self) -> Any:
-        return self._pass.state()
+        return self._before_last or {"pass": self._pass.state()}
 
     def restore(self, state: Any) -> None:
-        self._pass = self.loader.restore_pass(self, state)
+        self._pass, self._held = self.loader.restore_pass(self, state["pass"]), []
+        if "generators" in state:
+            with undrawn(self._generators), contextlib.suppress(StopIteration):
+                set_states(self._generators, state["generators"])
+                self._held = [self._fetch()]
+
+    @property
+    def _generators(self) -> Generators:
+        return global_generators() | self.loader.parts.generators
 
 
 class CountingCursor(Cursor):

@@ -27,7 +27,7 @@ class Loader:
         """`key` says where the script made it, and is the same after a resume."""
         self.key, self._warn = key, warn
         self.settings = copy.copy(loader)  # a copy does not keep the loader itself alive
-        self._parts = Parts(loader)
+        self.parts = Parts(loader)
         self._workers: Workers | None = None
         self._last: tuple[WorkerPass, weakref.ref[object]] | None = None
         """The newest pass on persistent workers, and the iterator that the script has of it."""
@@ -35,11 +35,11 @@ class Loader:
     def follow(self, loader: DataLoader[Any]) -> None:
         """Take its settings as they are now."""
         self.settings = copy.copy(loader)
-        self._parts.look_again()
+        self.parts.look_again()
 
     @property
     def remembers(self) -> bool:
-        return self.settings.persistent_workers or bool(self._parts.generators)
+        return self.settings.persistent_workers or bool(self.parts.generators)
 
     def describe(self) -> str:
         """What has to stay the same for a pass to be taken up again."""
@@ -50,19 +50,19 @@ class Loader:
 
     def begin_pass(self, holder: object, may_be_skipped: bool) -> LocalPass | WorkerPass:
         if not self.settings.num_workers:
-            local = LocalPass(self.settings, self._parts, self._warn)
+            local = LocalPass(self.settings, self.parts, self._warn)
             local.begin()
             return local
         if self._last:
             self._last[0].settle()
-        made = WorkerPass(self.settings, self._parts, self._warn)
+        made = WorkerPass(self.settings, self.parts, self._warn)
         made.begin(self._workers, may_be_skipped)
         self._keep(made, holder)
         return made
 
     def restore_pass(self, holder: object, state: Mapping[str, Any]) -> LocalPass | WorkerPass:
         kind = WorkerPass if self.settings.num_workers else LocalPass
-        made = kind(self.settings, self._parts, self._warn)
+        made = kind(self.settings, self.parts, self._warn)
         made.restore(state)
         if isinstance(made, WorkerPass) and not made.is_over:
             self._keep(made, holder)
@@ -71,13 +71,13 @@ class Loader:
     def state(self) -> dict[str, Any]:
         if self._last and self._last[1]() is None:  # the script has left it
             self._last[0].settle()
-        return {"parts": self._parts.state(), "workers": self._workers and self._workers.state()}
+        return {"parts": self.parts.state(), "workers": self._workers and self._workers.state()}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self._parts.load(state["parts"])
+        self.parts.load(state["parts"])
         workers, self._workers, self._last = state["workers"], None, None
         if workers and len(workers["saved"]) == self.settings.num_workers:
-            self._workers = Workers(self.settings, self._parts, **workers)
+            self._workers = Workers(self.settings, self.parts, **workers)
 
     def _keep(self, made: WorkerPass, holder: object) -> None:
         if self.settings.persistent_workers:

@@ -19,7 +19,8 @@ from traind.integrations.data.cursors import (
     LoaderCursor,
     ReplayingCursor,
 )
-from traind.integrations.data.loaders import Loader, can_follow
+from traind.integrations.data.loaders import Loader
+from traind.integrations.data.wrappers import keeps_its_place, plain_loader, reads_ahead
 from traind.integrations.generators import Generators
 from traind.integrations.loops import Loops, length_of
 
@@ -69,7 +70,11 @@ class Tracker:
                 "a loader with persistent workers or a generator was made in an earlier iteration, "
                 "which a resume skips, so that will not be exact. Make it before the loop"
             )
-        return self._open(known.key, lambda who: LoaderCursor(self, who, known), counts_laps)
+        return self._open(
+            known.key,
+            lambda who: LoaderCursor(self, who, known, reads_ahead(who.maker, loader)),
+            counts_laps,
+        )
 
     def open(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """An iterator over anything, whose `count` and place are saved."""
@@ -77,8 +82,8 @@ class Tracker:
         return self._open(self.describe(iterable), lambda who: kind(self, who, iterable), True)
 
     def describe(self, iterable: Iterable[Any]) -> str:
-        is_loader = isinstance(iterable, DataLoader)
-        name = self.note_loader(iterable).key if is_loader else type(iterable).__name__  # type: ignore[arg-type]
+        loader = plain_loader(iterable)
+        name = type(iterable).__name__ if loader is None else self.note_loader(loader).key
         return f"{name}, of length {length_of(iterable)}"
 
     def note_fetch(self, cursor: Cursor) -> None:
@@ -172,7 +177,12 @@ class Tracker:
             lasts = who.lap is not None or _kind(who) in self._lasting
             # Of one that the run's first iteration made, it will only show in the second.
             until = math.inf if lasts else 2 if cursor.last_tick == 1 else 0
-            about = {"until": until, "of_loader": of_loaders, "count": cursor.count}
+            # One that has told its holder of its end is of no use to a new one.
+            about = {
+                "until": 0 if cursor.has_ended else until,
+                "of_loader": of_loaders,
+                "count": cursor.count,
+            }
             entries.append(vars(who) | about | {"tick": cursor.last_tick, "state": cursor.state()})
         return entries
 
@@ -202,14 +212,3 @@ def _kind(identity: Identity) -> tuple[str, str]:
 def _put_back(cursor: Cursor, entry: Entry) -> None:
     cursor.restore(entry["state"])
     cursor.count, cursor.last_tick = entry["count"], entry["tick"]
-
-
-def keeps_its_place(iterable: object) -> bool:
-    """Whether all that it has to remember is in the cursors of loaders."""
-    if isinstance(iterable, DataLoader):
-        return type(iterable).__iter__ is DataLoader.__iter__ and can_follow(iterable)
-    if type(iterable) is zip:
-        return all(map(keeps_its_place, iterable.__reduce__()[1]))
-    if type(iterable).__module__.startswith("tqdm."):
-        return keeps_its_place(getattr(iterable, "iterable", None))
-    return isinstance(iterable, Cursor)

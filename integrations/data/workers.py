@@ -64,7 +64,7 @@ class _Reader(Dataset[Any]):
         self._state = WorkerState(**self._states[worker])
         self._generators = global_generators() | self._parts.generators
         if self._state.attributes:
-            self._parts.load({"generators": {}, "attributes": self._state.attributes})
+            self._parts.attributes.load(self._state.attributes)
 
     def __getitem__(self, request: Request) -> tuple[Any, _Answer] | None:
         if request is None:
@@ -75,7 +75,7 @@ class _Reader(Dataset[Any]):
         try:
             batch = self._reading.read(request[1])
         except StopIteration:
-            attributes = pickle.dumps(self._parts.changes())
+            attributes = pickle.dumps(self._parts.attributes.changes())
         states = get_states(self._generators)
         news = {name: state for name, state in states.items() if state != self._sent.get(name)}
         self._sent, tells = states, self._recipe.tells_position

@@ -61,6 +61,15 @@ class Script(Project):
     def origin(self):
         return read_records(self.run_dir).catalog.newest.origin
 
+    def assert_survives(self, expected, *arguments, lives="1,1,1,1,2"):
+        """Mostly it dies after one step. Longer lives show that a resumed process saves rightly."""
+        resumes, output = self.run_dying(lives, *arguments)
+        lengths = list(map(int, lives.split(",")))
+        assert len(resumes) >= max(1, self.status()["step"] * len(lengths) // sum(lengths) - 2), (
+            output
+        )
+        self.assert_ends_as(expected)
+
     def assert_ends_as(self, expected):
         assert_same_state(results_in(self.folder), expected)
 

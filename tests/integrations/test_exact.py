@@ -43,17 +43,9 @@ LOOPS = [
 ]
 
 
-def assert_survives(script, expected, *arguments):
-    """Mostly it dies after one step. The longer lives show that a resumed process saves rightly."""
-    resumes, output = script.run_dying("1,1,1,1,2", *arguments)
-    steps = script.status()["step"]
-    assert len(resumes) >= max(2, steps * 2 // 3 - 1), output
-    script.assert_ends_as(expected)
-
-
 @pytest.mark.parametrize("arguments", LOOPS)
 def test_a_loop_keeps_the_promise(make_script, arguments):
-    assert_survives(make_script(arguments), unmodified(arguments.split()))
+    make_script(arguments).assert_survives(unmodified(arguments.split()))
 
 
 def test_a_script_with_no_seed_keeps_its_split(make_script):
@@ -68,13 +60,13 @@ def test_a_script_with_no_seed_keeps_its_split(make_script):
 @pytest.mark.parametrize("wrap", ["ddp", pytest.param("fsdp", marks=needs_fsdp)])
 def test_two_ranks_end_as_under_torchrun(make_script, wrap):
     script = make_script(f"parallel wrap={wrap}")
-    assert_survives(script, unmodified(script.arguments, ranks=2), "cluster.ranks_per_node=2")
+    script.assert_survives(unmodified(script.arguments, ranks=2), "cluster.ranks_per_node=2")
 
 
 def test_three_ranks_end_as_if_uninterrupted(make_script):
     calm, script = make_script("parallel"), make_script("parallel")
     calm.run("cluster.ranks_per_node=3")
-    assert_survives(script, results_in(calm.folder), "cluster.ranks_per_node=3")
+    script.assert_survives(results_in(calm.folder), "cluster.ranks_per_node=3")
     assert script.histories() == calm.histories()
 
 

@@ -1,9 +1,11 @@
 """What the test scripts are made of. It knows nothing of traind."""
 
+import ast
 import itertools
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 import faults
@@ -16,6 +18,18 @@ from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 DEVICE = os.environ.get("TOY_DEVICE", "cpu")
 RANK = int(os.environ.get("RANK", "0"))
 _life = {"steps": 0, "has_updated": False}
+
+
+def options():
+    """The script's `KEY=VALUE` arguments."""
+
+    def literal(text):
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            return text
+
+    return {key: literal(value) for key, value in (word.split("=") for word in sys.argv[2:])}
 
 
 def seed(number=0):

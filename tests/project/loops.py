@@ -3,7 +3,6 @@
 The tests make the unmodified script from this text, so traind is used in a few fixed forms only.
 """
 
-import ast
 import itertools
 import os
 import sys
@@ -360,20 +359,12 @@ def struck():
     return None
 
 
-def literal(text):
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
-
-
 if __name__ == "__main__":
-    name, *words = sys.argv[1:]
-    if name != "unseeded":
+    if sys.argv[1] != "unseeded":
         kit.seed()
     elif "TOY_SEED" in os.environ:
         kit.seed(int(os.environ["TOY_SEED"]))
     if DEVICE == "cuda":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
-    globals()[name](**{key: literal(value) for key, value in (w.split("=") for w in words)})
+    globals()[sys.argv[1]](**kit.options())
