@@ -202,11 +202,14 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors or .pt file.")],
     checkpoint: CheckpointName = "latest",
     ema: Annotated[bool, typer.Option("--ema", help="Write the averaged weights.")] = False,
+    module: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What a script has attached under this name.")
+    ] = None,
 ) -> None:
     """Write a checkpoint's weights to one file that the bare model loads."""
     from traind.cli.stored import export_checkpoint
 
-    export_checkpoint(run_dir, out, checkpoint, ema)
+    export_checkpoint(run_dir, out, checkpoint, ema, module)
 
 
 @app.command()

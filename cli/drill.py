@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from traind.core.errors import (
 )
 
 _SHOWN_NAMES = 6
+_NOT_ATTACHED = re.compile(r"warning: (`.* is not attached.*)")
 _EXITS: dict[Fault | None, int] = {"preemption": EXIT_PREEMPTED, "killed daemon": -signal.SIGKILL}
 
 _NOT_REPEATABLE = """\
@@ -63,6 +65,7 @@ class Stretch:
         self._file, self._steps = file, steps
         self._notes = folder.with_suffix(".notes")
         self._notes.touch()
+        self.warnings: dict[str, None] = {}
         config = load_any_config(file, overrides)
         overlap, arguments = config.settings.checkpoint.overlap, list[str]()
         if config.script:  # both stretches have to start from the same generators
@@ -98,6 +101,7 @@ class Stretch:
         done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
         if done.returncode == EXIT_USAGE:
             raise UsageError(done.stderr.strip().removeprefix("error: "))
+        self.warnings |= dict.fromkeys(_NOT_ATTACHED.findall(done.stderr))
         if done.returncode not in (EXIT_OK, _EXITS.get(fault)):
             raise TraindError(f"the job failed in the drill:\n{done.stderr.strip()}")
         return done.returncode != EXIT_OK or any(note["restarts"] for note in self.notes)
@@ -141,6 +145,10 @@ def run_drill(file: Path, overrides: Sequence[str], steps: int, scratch: Path | 
             raise UsageError(f"the run ends at step {steps}, which is too soon to interrupt it")
 
         difference = clean.first_difference(disturbed)
+        for warning in clean.warnings:
+            print(f"loses state on resume: {warning}")
+        if difference is None and clean.warnings:
+            return EXIT_FAILED
         if difference is None:
             what = "all state agrees" if is_script else "all state and metrics agree"
             print(f"exact: {what} bit for bit, up to step {steps}")

@@ -11,7 +11,7 @@ from traind.daemon.records.opening import read_records
 _EXPORT_SUFFIXES = (".safetensors", ".pt", ".pth")
 
 
-def export_checkpoint(run_dir: Path, out: Path, wanted: str, ema: bool) -> None:
+def export_checkpoint(run_dir: Path, out: Path, wanted: str, ema: bool, module: str | None) -> None:
     if out.suffix not in _EXPORT_SUFFIXES:
         raise UsageError(f"{out}: the name must end in .safetensors or .pt")
     choose_checkpoint(read_records(run_dir).catalog, wanted)  # fail before the slow import
@@ -21,7 +21,7 @@ def export_checkpoint(run_dir: Path, out: Path, wanted: str, ema: bool) -> None:
         records = read_records(run_dir)
         checkpoint = choose_checkpoint(records.catalog, wanted)
         try:
-            export_weights(records.store, checkpoint.id, out, ema)
+            export_weights(records.store, checkpoint.id, out, ema, module)
             break
         except DamageError as error:
             if not _was_pruned(run_dir, checkpoint.id):

@@ -30,6 +30,10 @@ class Attributes:
         self._holders, self._is_state = holders, is_state
         self._first = self._pickled()
 
+    def save_all(self) -> None:
+        """For objects that a resume may make with other values."""
+        self._first = {}
+
     def changes(self) -> dict[str, Any]:
         found = {}
         for key, value in sorted(self._pickled().items() - self._first.items()):

@@ -34,17 +34,17 @@ class _Counted:
         return item
 
 
-class _Numbers:
+class Numbers:
     """Setting its `count` moves it."""
 
     def __init__(self, numbers: range) -> None:
-        self.count, self._numbers = 0, numbers
+        self.count, self.numbers = 0, numbers
 
     def __next__(self) -> int:
-        if not self._numbers[self.count : self.count + 1]:
+        if not self.numbers[self.count : self.count + 1]:
             raise StopIteration
         self.count += 1
-        return self._numbers[self.count - 1]
+        return self.numbers[self.count - 1]
 
 
 class Engine:
@@ -84,7 +84,7 @@ class Engine:
 
         `iter` is called at once, as a `for` loop would, since a loader draws its seed in there.
         """
-        items = self._open(iterable) if kind == "batches" else _Numbers(cast(range, iterable))
+        items = self._open(iterable) if kind == "batches" else Numbers(cast(range, iterable))
         return self._run_loop(kind, iterable, items, first)
 
     def _run_loop(
@@ -115,7 +115,7 @@ class Engine:
                 raise
             finally:
                 if loop.is_open:
-                    items = _Numbers(range(0))  # the script has let go of the loader's iterator
+                    items = Numbers(range(0))  # the script has let go of the loader's iterator
                     self._close_iteration()
                     self._end_loop(loop, has_run_out)
         # A loop that is not on the stack, or no longer, only hands out its items.

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
-from traind.integrations.engine import Engine
+from traind.integrations.saving import SavingEngine
 
 
-def guard_saves(engine: Engine) -> None:
+def guard_saves(engine: SavingEngine) -> None:
     """A line such as `torch.save(model, "phase1.pt")` between two loops is run again on a resume,
     before any weight is loaded. The file from the first time is the right one."""
     save = torch.save
 
     @functools.wraps(save)
     def guarded(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        if engine.is_lost:
+            raise engine.loops.lost()
         if engine.is_catching_up and engine.progress.step and isinstance(f, str | os.PathLike):
             if Path(f).exists():
                 print(f"traind: the resume has not loaded the weights yet, so {f} stays as it is")

@@ -30,6 +30,8 @@ class Loop:
     length: int | None = None
     source: str = ""
     """What it goes through."""
+    first: int = 0
+    """The number that its range starts with."""
     index: int = 0
     has_trained: bool = False
     will_train: bool = False
@@ -46,7 +48,7 @@ class Loop:
         self.index, self.top, self.ended, self.made = self.index + 1, None, {}, Counter()
 
     def state(self) -> dict[str, Any]:
-        names = ("kind", "ordinal", "source", "index", "top")
+        names = ("kind", "ordinal", "source", "first", "index", "top")
         return {name: getattr(self, name) for name in names} | {"ended": dict(self.ended)}
 
 
@@ -124,11 +126,16 @@ class Loops:
             raise self.lost()
         return saved
 
+    def leads_to_goal(self, loop: Loop) -> bool:
+        return self._is_on_the_way(self.stack.index(loop) + 1)
+
     def lost(self) -> UsageError:
         where = ", ".join(f"item {each['index']} of run.{each['kind']}" for each in self.goal[1:])
         return UsageError(
-            f"the script did not come to where it was saved ({where or 'outside any loop'}). Its "
-            f"loops must be the ones that it had, and no shorter. Undo the change, or {START_ANEW}."
+            f"the resumed script did not come to where it was saved ({where or 'outside any loop'})"
+            ". If it left a loop because of weights that were not yet loaded, put those "
+            "lines under `if not run.catching_up`. If its loops have been changed, undo that, or "
+            f"{START_ANEW}."
         )
 
     def _is_on_the_way(self, depth: int) -> bool:

@@ -5,21 +5,26 @@ import gc
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from traind.core.errors import UsageError
+from traind.integrations.callers import variables
+from traind.integrations.objects import Objects
 
 _RUN_LOOPS = ("batches", "steps", "epochs")
 _ENUMERATE = "would count from 0 again after a resume. Use run.enumerate(loader) in its place"
 _MOVE_INSIDE = "would start anew after a resume. Put it inside, as in run.batches(zip(a, b))"
 _PLAIN_ITERATORS = (type(iter(range(0))), type(iter([0])), type(iter((0,))), itertools.count)
-_MOST_WRAPPERS = 3
+_NOT_ATTACHED = "is not attached, so a resume starts it anew. Add it to traind.attach"
+_MOST_WRAPPERS, _GLIMPSE = 3, 256
 
 
 def refuse_builtin_enumerate(tree: ast.Module, file: Path) -> None:
@@ -78,19 +83,57 @@ def refuse_counting_wrappers(loop: object, where: str, depth: int = _MOST_WRAPPE
             refuse_counting_wrappers(holder, where, depth - 1)
 
 
-def loose_state(variables: Iterable[tuple[str, Any]], attached: Iterable[Any]) -> Iterator[str]:
-    """Warnings of schedulers and scalers that the script has, and has not attached."""
-    saved = list(attached)
-    for each in saved:  # it grows by the schedulers that these are made of
-        saved += getattr(each, "_schedulers", ()) if isinstance(each, LRScheduler) else ()
-    for name, value in variables:
-        kind = type(value)
-        is_scaler = issubclass(kind, torch.amp.GradScaler) and value.is_enabled()
-        if (is_scaler or issubclass(kind, LRScheduler)) and not any(value is e for e in saved):
-            yield (
-                f"`{name.rpartition('.')[2]}`, a {kind.__name__}, is not attached, so a resume "
-                "starts it anew. Add it to traind.attach"
+class Bystanders:
+    """Warns of the script's schedulers, scalers and models that change and are not attached."""
+
+    def __init__(self, objects: Objects, warn: Callable[[str], None]) -> None:
+        self._objects, self._warn = objects, warn
+        self._watched: list[tuple[str, weakref.ref[torch.Tensor], bytes]] = []
+
+    def look_at(self, named: Iterable[tuple[str, Any]]) -> None:
+        saved, weights = list(self._objects.things.values()), self._objects.weights()
+        for each in saved:  # it grows by the schedulers that these are made of
+            saved += getattr(each, "_schedulers", ()) if isinstance(each, LRScheduler) else ()
+        self._watched = []
+        for name, value in named:
+            kind = type(value)
+            what = f"`{name.rpartition('.')[2]}`, a {kind.__name__},"
+            is_scaler = issubclass(kind, torch.amp.GradScaler) and value.is_enabled()
+            if (is_scaler or issubclass(kind, LRScheduler)) and not any(value is e for e in saved):
+                self._warn(f"{what} {_NOT_ATTACHED}")
+            elif issubclass(kind, nn.Module):
+                own = [
+                    w for w in value.parameters() if w not in weights and type(w) is nn.Parameter
+                ]
+                self._watched += [
+                    (what, weakref.ref(w), _glimpse(w)) for w in own[-1:] if not w.is_meta
+                ]
+
+    def check(self) -> None:
+        attached = self._objects.weights() if self._watched else {}
+        for what, reference, glimpse in self._watched:
+            if (w := reference()) is not None and w not in attached and _glimpse(w) != glimpse:
+                self._warn(f"{what} changes in training and {_NOT_ATTACHED}")
+
+
+def _glimpse(weight: torch.Tensor) -> bytes:
+    return weight.detach().flatten()[:_GLIMPSE].cpu().clone().view(torch.uint8).numpy().tobytes()
+
+
+def warn_of_early_use(
+    name: str, module: nn.Module, is_early: Callable[[], bool], warn: Callable[[str], None]
+) -> RemovableHandle:
+    """For a resume: the lines that it redoes may compute something from untrained weights."""
+
+    def notice(*_: object) -> None:
+        if is_early():
+            warn(
+                f"the script runs `{name}` above its inner loop or between two loops, where a "
+                "resume has not yet loaded the weights. If training depends on the result, this "
+                "resume is not exact. Do that work below the inner loop, and keep it in run.state"
             )
+
+    return module.register_forward_pre_hook(torch.compiler.disable(notice))
 
 
 class Strangers:
@@ -106,9 +149,9 @@ class Strangers:
         own = {weight for group in optimizer.param_groups for weight in group["params"]}
         is_harmless = has_attached_any and own.isdisjoint(self._attached_weights())
         if optimizer in self._ticks or not is_harmless:
+            names = [f" `{n.rpartition('.')[2]}`" for n, value in variables() if value is optimizer]
             raise UsageError(
-                f"an optimizer ({type(optimizer).__name__}) steps and is not attached, so a resume "
-                "would lose its state. Before the loop, call "
-                "run = traind.attach(model=model, optimizer=optimizer)"
+                f"the optimizer{''.join(names[-1:])} ({type(optimizer).__name__}) steps and is not "
+                "attached, so a resume would lose its state. Give it to traind.attach"
             )
         self._ticks[optimizer] = tick

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from traind.core.errors import UsageError
 from traind.integrations.callers import user_frame
-from traind.integrations.engine import Engine, Items
+from traind.integrations.engine import Engine, Items, Numbers
 from traind.integrations.logbook import Logbook, count_samples
 from traind.integrations.loops import Kind, Loop
 from traind.integrations.mistakes import Strangers, refuse_counting_wrappers
@@ -25,6 +25,9 @@ from traind.worker.session import Leave
 from traind.worker.whereabouts import Whereabouts
 
 _LONG_GAP_SECONDS = 1.0
+_OUTSIDE_LOOPS = (
+    "an optimizer steps outside run.epochs, run.steps and run.batches, where nothing is saved"
+)
 
 
 class SavingEngine(Engine):
@@ -34,12 +37,14 @@ class SavingEngine(Engine):
     script has come to the saved one, nothing is reported and nothing is saved.
     """
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, may_attach: bool) -> None:
+        """`may_attach`: the script's text shows a call, so its set-up may step optimizers first."""
         super().__init__()
         self._session, self._settings = start.session, start.config.settings
         self._warned: set[str] = set()
         self.script_state = ScriptState(start, self.loops, self.progress, self.state, self.warn)
         self._objects = self.script_state.objects
+        self._may_attach = may_attach
         self._strangers = Strangers(self._objects.weights)
         saved, chosen = self.script_state.saved, self._settings.seed
         kept = saved.origin.seed if saved else None
@@ -64,6 +69,8 @@ class SavingEngine(Engine):
         self._resumed_tick = self._reported_step = 0
         self._before_first_step: dict[str, Number] = {}
         self._has_begun = self._owes_boundary = self.has_left = False
+        self.is_lost = False
+        """Whether a resume has left a loop that the saved place is in."""
 
     # What the script calls
 
@@ -110,6 +117,7 @@ class SavingEngine(Engine):
         if self.progress.step == 0:
             raise UsageError("the script has ended, and no attached optimizer has taken a step")
         self._refuse_awaited()
+        self.script_state.bystanders.check()
         self._report()
         self._note_records()
         for best in self._settings.checkpoint.best:
@@ -137,6 +145,7 @@ class SavingEngine(Engine):
         state, loops = self.script_state, self.loops
         if len(loops.stack) == 2:
             state.look_around()
+        loop.first = items.numbers.start if isinstance(items, Numbers) else 0
         if not state.saved:
             return True
         if end := loops.saved_end(loop):
@@ -146,6 +155,13 @@ class SavingEngine(Engine):
         if not (place := loops.saved_place(loop)):
             return True  # it did not train, so it is simply done again
         loop.index = place["index"]
+        if isinstance(items, Numbers) and loop.first != place["first"]:
+            self.warn(
+                f"run.{loop.kind} now starts at {loop.first}, as if the script had loaded a "
+                "checkpoint of its own. traind's state wins, so that code is not needed"
+            )
+            items.numbers = range(place["first"], items.numbers.stop, items.numbers.step)
+            loop.first, loop.length = place["first"], len(items.numbers)
         if len(loops.stack) < len(loops.goal):
             items.count, loop.top = loop.index, place["top"]
             state.load_moment(place["top"])
@@ -190,7 +206,7 @@ class SavingEngine(Engine):
         super()._close_iteration()
 
     def _count_iteration(self, loop: Loop) -> None:
-        if self.is_catching_up and self.loops.saved_place(loop):
+        if self.is_catching_up and self.loops.leads_to_goal(loop):
             raise self.loops.lost()
         if loop is self._awaited_until and self.loops.ticks > self._resumed_tick:
             self._refuse_awaited()
@@ -204,6 +220,7 @@ class SavingEngine(Engine):
     def _end_loop(self, loop: Loop, has_run_out: bool) -> None:
         """After a `break`, an exception or `Leave` too, which all close the loop's iterator."""
         if self.has_left or self.is_catching_up or not loop.has_trained:
+            self.is_lost |= self.is_catching_up and self.loops.leads_to_goal(loop)
             self.loops.leave(loop)
             if not self.has_left:
                 self._samples = self._iterations = 0  # they were no part of a step
@@ -225,6 +242,8 @@ class SavingEngine(Engine):
         if loop.kind != "epochs":
             self._ended_at = time.monotonic()
         self._check_wrappers()
+        if self.progress.step.bit_count() == 1:  # seldom, since it waits for the GPU
+            self.script_state.bystanders.check()
         self._note_records()
         # What follows the loop may take longer than a preemption allows.
         is_last = loop.length is not None and loop.length - loop.index <= self._stride
@@ -272,17 +291,17 @@ class SavingEngine(Engine):
     def _begin_update(self, optimizer: Optimizer) -> None:
         name = next((n for n, each in self._optimizers.items() if each is optimizer), None)
         if name is None:
-            self._strangers.check(optimizer, self.loops.ticks, bool(self._objects.things))
+            if self._objects.things or not self._may_attach:
+                self._strangers.check(optimizer, self.loops.ticks, bool(self._objects.things))
             return
         if name in self._objects.awaited:  # this is the one from before
             self._refuse_awaited()
         if not (self._has_begun or self.is_catching_up):
             self._begin_fresh()
-        if self._has_updated and not self.loops.nesting:
-            self.warn(
-                "an optimizer steps outside run.epochs, run.steps and run.batches, "
-                "where nothing can be saved"
-            )
+        if name in self._rates and not self.loops.nesting:  # for the second time
+            if not self.loops.innermost.ended:
+                raise UsageError(f"{_OUTSIDE_LOOPS}. In place of `while True`, use run.steps")
+            self.warn(_OUTSIDE_LOOPS)
         self._session.before_update()
         self.script_state.gradients.note_update(name, optimizer)
         if not self._has_updated:  # all of a step's optimizers have the same

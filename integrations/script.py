@@ -33,7 +33,7 @@ def main(start: Start) -> None:
     assert isinstance(settings, ScriptSettings)
     code = compile_script(file)
     _set_up_process(settings, start.session.group.size)
-    engine = SavingEngine(start)
+    engine = SavingEngine(start, may_attach=b"attach(" in file.read_bytes())
     use_engine(engine)
     watch_loaders(engine.script_state.tracker)
     guard_saves(engine)

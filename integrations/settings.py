@@ -8,6 +8,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+_MOVING = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
+"""State of torch's schedulers, which a script's own resume may have loaded before `attach`."""
+
 
 def settings_of(name: str, thing: object) -> dict[str, Any]:
     """As facts of the run, such as `optimizer.0.lr`. Call this when the object is new."""
@@ -18,7 +21,8 @@ def settings_of(name: str, thing: object) -> dict[str, Any]:
             own = {**group, "lr": group.get("initial_lr", group.get("lr")), "initial_lr": {None}}
             found |= {f"{name}.{index}.{key}": value for key, value in own.items()}
     elif isinstance(thing, LRScheduler):
-        found = {f"{name}.{key}": v for key, v in thing.state_dict().items() if key[0] != "_"}
+        own = {k: v for k, v in thing.state_dict().items() if k[0] != "_" and k not in _MOVING}
+        found = {f"{name}.{key}": value for key, value in own.items()}
     facts = {}
     for key, value in found.items():
         with contextlib.suppress(TypeError, ValueError):  # only plain values are compared

@@ -1,5 +1,6 @@
 """All that a script's run saves, and how a resume puts it back."""
 
+import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ from traind.integrations.generators import (
 )
 from traind.integrations.gradients import Gradients
 from traind.integrations.loops import Loop, Loops, Moment
-from traind.integrations.mistakes import loose_state
+from traind.integrations.mistakes import Bystanders, warn_of_early_use
 from traind.integrations.objects import Objects, Part
 from traind.integrations.replicas import Replicas
 from traind.integrations.settings import keep_new_settings, settings_of
@@ -57,10 +58,13 @@ class ScriptState:
         """Until the script has caught up with it."""
         self.objects = Objects(Replicas(warn), start.config.settings.checkpoint.overlap != "none")
         self.gradients = Gradients(self.objects)
+        self.bystanders = Bystanders(self.objects, warn)
+        self._while_catching_up = contextlib.ExitStack()
         self.tracker = Tracker(loops, self._generators, warn)
         self.tracker.is_catching_up = self.saved is not None
         self._variables: dict[str, Generator] = {}
         self._facts: dict[str, Any] = {SCRIPT_RANKS: self._group.size}
+        self._versions: dict[str, dict[str, int]] = {}
         self._last_end: dict[str, Any] = {}
         self._places: dict[str, Callable[[], Any]] = {
             LOOPS: lambda: {"stack": [each.state() for each in loops.stack], "ticks": loops.ticks},
@@ -75,8 +79,13 @@ class ScriptState:
         add(RUN_STATE, Part(lambda: values))
 
     def attach(self, parts: Mapping[str, object]) -> None:
-        for name in self.objects.add(parts, self._loops.nesting):
+        if new := self.objects.add(parts, self._loops.nesting):
+            self._versions |= self.objects.registry.module_versions()
+        for name in new:
             self._facts |= settings_of(name, parts[name])
+            if self.saved and isinstance(module := self.objects.things[name], torch.nn.Module):
+                hook = warn_of_early_use(name, module, lambda: self._progress.step > 0, self._warn)
+                self._while_catching_up.enter_context(hook)
 
     def look_around(self) -> None:
         """An outermost loop begins. The script's own generators are saved, attached or not."""
@@ -86,8 +95,7 @@ class ScriptState:
             name: v for name, v in variables if is_generator(v) or issubclass(type(v), Dataset)
         }
         self._variables = find_generators({f"variable {name}": v for name, v in holders.items()})
-        for warning in loose_state(variables, self.objects.things.values()):
-            self._warn(warning)
+        self.bystanders.look_at(variables)
         if self.saved and not self._loops.goal:
             self._loops.goal = self.peek(LOOPS)["stack"]
 
@@ -127,11 +135,11 @@ class ScriptState:
             config=self._start.config.recorded(),
             facts={},
             platform=describe_platform(self.objects.device, self._group.size),
-            module_versions=self.objects.registry.module_versions(),
             arithmetic=ARITHMETIC,
             seed=seed,
         )
-        origin.facts = self._facts  # the very dict, which later calls to `attach` add to
+        # The very dicts, which later calls to `attach` add to.
+        origin.facts, origin.module_versions = self._facts, self._versions
         return origin
 
     def restore(self, loop: Loop, origin: Origin) -> tuple[bool, list[str]]:
@@ -163,6 +171,7 @@ class ScriptState:
         if self._has_same_ranks:
             set_states(self._generators(), state[GENERATORS])
         self.saved, self.tracker.is_catching_up = None, False
+        self._while_catching_up.close()
 
         notes = [f"accepted a change: {change}" for change in changes + data_changes]
         notes += ["the position in the data cannot be carried over, so this pass starts again"] * (

@@ -16,20 +16,23 @@ EVALUATED = "evaluated"
 """The component with the weights of a schedule-free optimizer's `eval()`, in a run that has one."""
 
 
-def export_weights(store: Store, checkpoint: str, out: Path, ema: bool = False) -> None:
+def export_weights(
+    store: Store, checkpoint: str, out: Path, ema: bool = False, name: str | None = None
+) -> None:
     saved = SavedCheckpoint(store, read_manifest(store, checkpoint))
-    component = "ema" if ema else EVALUATED if EVALUATED in saved.components else "model"
-    if component not in saved.components and "script" in saved.origin.config:
+    usual = "ema" if ema else EVALUATED if EVALUATED in saved.components else "model"
+    component, modules = name or usual, saved.origin.module_versions
+    if component not in modules and (name or "script" in saved.origin.config):
         raise UsageError(
-            f"the script has attached nothing as `{component}`, which is what export writes. "
-            f"Use traind.attach({component}=...)"
+            f"the run has no module named `{component}`. "
+            f"Pick one with --module: {', '.join(modules) or 'it has none'}"
         )
     if component not in saved.components:
         raise UsageError(
             f"--ema: checkpoint {checkpoint} has no averaged weights; its run set no `ema`"
         )
     state = saved.load_components([component])[component]
-    if ema and "n_averaged" in state:  # torch's AveragedModel, which wraps the model
+    if (ema or name) and "n_averaged" in state:  # torch's AveragedModel, which wraps the model
         state = {k.removeprefix("module."): v for k, v in state.items() if k != "n_averaged"}
     partial = out.with_name(f".{out.name}.{os.getpid()}")
     try:

@@ -185,7 +185,7 @@ class Supervisor:
         if self._has_trained and self._turns_newcomer_away(broke):
             return
         # What built once and fails now is no mistake in the config, but a fault that may pass.
-        if broke.kind == "usage" and (was_ready or not self._has_trained):
+        if broke.kind == "usage" and (was_ready or not self._has_trained or run.config.script):
             raise run.lifecycle.fail("config", UsageError(broke.message))
         kind: Final = "hang" if broke.kind == "hang" else "crash"
         run.lifecycle.note_failure(kind, broke.message, broke.rank, broke.traceback)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from traind.integrations.callers import count_in_generator, is_generator_frame, user_frame
 from traind.integrations.data.cursors import (
@@ -60,6 +60,9 @@ class Tracker:
         if loader not in self._by_object:
             key = self._loops.birth(f"the loader of {type(loader.dataset).__name__}")
             self._by_object[loader] = self._loaders[key] = Loader(key, loader, self.warn)
+            if self._loops.nesting and not isinstance(loader.dataset, IterableDataset):
+                # Its sampler's weights may come from the model, which a resume has yet to load.
+                self._loaders[key].parts.attributes.save_all()
         return self._by_object[loader]
 
     def open_loader(self, loader: DataLoader[Any], counts_laps: bool) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""`traind.attach(accelerator)`: all that it has prepared or registered. The loop is the script's."""
+"""`traind.attach(accelerator)`: all that it has prepared or registered, in the script's loop."""
 
 from collections.abc import Mapping
 from typing import Any

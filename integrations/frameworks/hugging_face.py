@@ -73,7 +73,7 @@ def adapt(engine: Engine, trainer: Any) -> None:
 
 
 class _Adapter(TrainerCallback):
-    """The first callback, so that the others see restored state. It is also the state's component."""
+    """The first callback, so that the others see restored state. It is a component too."""
 
     def __init__(self, engine: SavingEngine, trainer: Any) -> None:
         self._engine, self._trainer = engine, trainer
@@ -148,8 +148,9 @@ class _Adapter(TrainerCallback):
                 and self._saved["per_epoch"] != self._saved["max_steps"]
             ):
                 raise UsageError(
-                    f"an epoch had {self._saved['per_epoch']} steps, and now has {self._per_epoch}. "
-                    "The trainer cannot go on with another batch size, dataset or number of ranks"
+                    f"an epoch had {self._saved['per_epoch']} steps, and now has "
+                    f"{self._per_epoch}. The trainer cannot go on with another batch size, "
+                    "dataset or number of ranks"
                 )
             self._first = self._saved["first"]
             self._load_trainer_state(self._saved["state"])

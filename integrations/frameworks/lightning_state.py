@@ -40,7 +40,7 @@ def metrics(trainer: Any) -> dict[str, Any]:
 
 
 class LoopCounters(Counters):
-    """The epoch, batch and step counts, and the latest metrics, which hooks at an epoch's top read."""
+    """The counts of epochs, batches and steps, and the latest metrics. Early hooks read them."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer

@@ -51,6 +51,13 @@ class Script(Project):
     def start(self, *arguments, prefix=()):
         return super().start("api.port=0", *arguments, "--", *self.arguments, prefix=prefix)
 
+    def preload(self, *modules):
+        """Have the fork server import them, or each new rank would take seconds to."""
+        (folder := self.folder / "preload").mkdir()
+        (folder / "sitecustomize.py").write_text("".join(f"import {name}\n" for name in modules))
+        paths = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
+        self.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+
     def run_dying(self, lives, *arguments):
         """Its last rank is killed again and again, after so many steps in turn."""
         self.environment["TOY_LIVES"] = lives

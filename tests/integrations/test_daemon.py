@@ -95,7 +95,7 @@ print("ends at", weight.item())
     assert daemon.http.put(url, headers=daemon.authorization, json={"scale": 0.25}).is_success
     script.release("step-1")
     assert "ends at -2.5" in daemon.finish()
-    assert "attached nothing as `model`" in script.cli("export", script.run_dir, "a.pt", expect=2)
+    assert "no module named `model`" in script.cli("export", script.run_dir, "a.pt", expect=2)
 
 
 def test_a_preemption_in_a_long_validation_leaves_from_the_snapshot_before_it(make_script):

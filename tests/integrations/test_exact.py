@@ -40,6 +40,7 @@ LOOPS = [
     "gan",
     "phases",
     "latecomer",
+    "mining",
 ]
 
 

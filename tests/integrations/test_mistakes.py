@@ -22,7 +22,8 @@ def train(batches):
 ATTACH = "run = traind.attach(model=model, optimizer=optimizer)\n"
 MISTAKES = {
     "print('hello')": "has ended without calling traind.attach",
-    "train(loader)": "(Adam) steps and is not attached",
+    ATTACH + "train(loader)": "outside run.epochs, run.steps and run.batches",
+    "train(loader)": "`optimizer` (Adam) steps and is not attached",
     "traind.attach(model=model); train(loader)": "(Adam) steps and is not attached",
     ATTACH: "no attached optimizer has taken a step",
     "run = traind.attach(head=model.head, optimizer=optimizer); train(run.batches(loader))": (
@@ -82,6 +83,38 @@ for step in run.steps(100):
 def test_ranks_with_different_loops_do_not_hang(make_script, arguments, code, cause):
     script = make_script(f"parallel {arguments}")
     assert cause in script.run("cluster.ranks_per_node=2", "recovery.max_restarts=0", expect=code)
+
+
+def test_an_average_that_is_not_attached_fails_the_drill(make_script):
+    lines = """
+ema = torch.optim.swa_utils.AveragedModel(model)
+for batch in run.batches(loader):
+    train([batch])
+    ema.update_parameters(model)
+"""
+    script = make_script(file="train.py", text=SET_UP + ATTACH + lines)
+    output = script.cli("drill", "train.py", expect=1)
+    assert "`ema`, a AveragedModel, changes in training and is not attached" in output
+
+
+def test_a_resume_that_breaks_too_early_is_told_so_and_writes_nothing(make_script):
+    lines = """
+import faults
+for epoch in run.epochs(3):
+    model(torch.ones(2, 4))
+    if run.catching_up:
+        break
+    for batch in run.batches(loader):
+        faults.reach(f"step-{run.step}")
+        train([batch])
+torch.save(model.state_dict(), "final.pt")
+"""
+    script = make_script(file="train.py", text=SET_UP + ATTACH + lines)
+    script.plant("step-5", "SIGKILL")
+    output = script.run("checkpoint.every_steps=1", expect=2)
+    assert "runs `model` above its inner loop" in output
+    assert output.count("if not run.catching_up") == 1
+    assert not (script.folder / "final.pt").exists()
 
 
 def test_an_object_that_a_resume_does_not_attach_again_is_missed(make_script):

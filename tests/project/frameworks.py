@@ -202,7 +202,7 @@ def lightning(manual=False, data="loader", workers=0, fsdp=False, resume=None, *
         def validation_step(self, batch, _):
             self.log("val_loss", loss_of(self.net, batch), sync_dist=True)
 
-        def test_step(self, batch, _):
+        def test_step(self, batch, index):
             self.log("test_loss", loss_of(self.net, batch), sync_dist=True)
 
         def configure_optimizers(self):

@@ -299,6 +299,27 @@ def latecomer():
     save(model, optimizer, average)
 
 
+def mining():
+    """It has a resume of its own, and samples by the losses that it finds at each epoch's top."""
+    model, points, first = Net(), data.TensorDataset(torch.randn(8, 4), torch.arange(8) % 2), 0
+    optimizer = adam(model)
+    scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+    if os.path.exists("last.pt"):  # noqa: PTH110
+        first, state = torch.load("last.pt")
+        scheduler.load_state_dict(state)
+    run = traind.attach(model=model, optimizer=optimizer, scheduler=scheduler)
+    for epoch in run.epochs(first, 3):
+        weights = model.eval()(points.tensors[0]).detach().softmax(1)[:, 0] ** 4
+        model.train()
+        for batch in run.batches(
+            DataLoader(points, 4, sampler=data.WeightedRandomSampler(weights, 8))
+        ):
+            train_on(batch, model, optimizer)
+        scheduler.step()
+        torch.save([epoch + 1, scheduler.state_dict()], "last.pt")
+    save(model, optimizer)
+
+
 def parallel(wrap="ddp", sizes=None, stops=None, stream=False):
     """Accumulation under DDP, with validation on rank 0 alone. Under FSDP all ranks validate."""
     dist.init_process_group("gloo")
