@@ -41,7 +41,7 @@ def adapt(engine: Engine, trainer: Any) -> None:
             "DeepSpeed": "DeepSpeedStrategy" in strategies,
             "FSDP1; ModelParallelStrategy has FSDP2": "FSDPStrategy" in strategies,
             "XLA": any("XLA" in name for name in strategies),
-            "a strategy that spawns or forks; use ddp": "Multiprocessing" in launcher,
+            "a strategy that spawns or forks; use ddp": "MultiProcessing" in launcher,
             "reload_dataloaders_every_n_epochs above 1": trainer.reload_dataloaders_every_n_epochs
             > 1,
         }

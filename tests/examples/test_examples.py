@@ -118,3 +118,36 @@ def test_the_digits_script_survives_a_preemption(make_script):
     assert script.spawn([sys.executable, "-c", plain]).wait() == 0
     assert_same_weights(script.weights(), torch.load(script.folder / "plain.pt"))
     assert script.status()["metrics"]["val/accuracy"] > 0.95
+
+
+@pytest.mark.slow
+def test_lora_survives_a_kill_and_stores_its_frozen_base_no_third_time(make_script):
+    from traind.trainer.build.pretrained.sources import fetch
+
+    try:
+        fetch("hf://distilbert/distilgpt2")
+    except UsageError as error:
+        pytest.skip(f"needs Hugging Face: {error}")
+    script = make_script("--steps 6", file="lora.py")
+    shutil.copytree(EXAMPLES / "distilgpt2", script.folder, dirs_exist_ok=True)
+    keys = ("checkpoint.every_steps=1", "checkpoint.keep_last=9", "checkpoint.max_wait_seconds=60")
+    daemon = script.start(*keys)
+    daemon.wait_for_status(lambda status: (status["last_checkpoint"] or {}).get("step", 0) >= 2)
+    daemon.kill()
+    assert "resumed at step" in script.run(*keys)
+    plain = [
+        sys.executable,
+        "-c",
+        without_traind(script.file.read_text()),
+        "--steps=6",
+        "--out=plain",
+    ]
+    assert script.spawn(plain).wait() == 0
+    ours, theirs = (
+        script.folder / n / "adapter_model.safetensors" for n in ("runs/lora-output", "plain")
+    )
+    assert ours.read_bytes() == theirs.read_bytes()
+    stored = sum(file.stat().st_size for file in script.store.rglob("*") if file.is_file())
+    assert len(script.checkpoints()) == 6
+    assert stored < 2.2 * script.checkpoints()[0]["bytes"]
+    shutil.rmtree(script.folder / "runs")

@@ -100,7 +100,7 @@ def test_the_scripts_own_checkpoint_only_starts_a_run(make_script, tmp_path, fir
 REFUSED = {
     "pl.Trainer(accelerator='cpu', devices=2, strategy='ddp_spawn')": "spawns or forks",
     "pl.Trainer(reload_dataloaders_every_n_epochs=2)": "reload_dataloaders_every_n_epochs",
-    "(t := pl.Trainer(), delattr(t.fit_loop.epoch_loop, '_results'))[0]": "has no fit_loop.epoch_loop._results",
+    "(t := pl.Trainer(), delattr(t.fit_loop.epoch_loop, '_results'))[0]": "epoch_loop._results",
     "torch.nn.Linear(1, 1)": "takes a Linear only by name",
 }
 

@@ -195,7 +195,7 @@ def lightning(manual=False, data="loader", workers=0, fsdp=False, resume=None, *
             return loss
 
         def on_train_epoch_end(self):
-            seen = dict(self.trainer.callback_metrics) | {"own": torch.stack(self.losses).sum()}
+            seen = dict(self.trainer.callback_metrics) | {"own": sum(self.losses)}
             self.epochs.append({name: float(value) for name, value in seen.items()})
             self.losses.clear()
 

@@ -1,0 +1,1 @@
+"""Each framework's own resume beside traind's: `python -m benchmarks.frameworks`."""
