@@ -55,8 +55,7 @@ class Script(Project):
         """Have the fork server import them, or each new rank would take seconds to."""
         (folder := self.folder / "preload").mkdir()
         (folder / "sitecustomize.py").write_text("".join(f"import {name}\n" for name in modules))
-        paths = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
-        self.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+        self.environment["PYTHONPATH"] = _path_with(folder)
 
     def run_dying(self, lives, *arguments):
         """Its last rank is killed again and again, after so many steps in turn."""
@@ -79,6 +78,10 @@ class Script(Project):
 
     def assert_ends_as(self, expected):
         assert_same_state(results_in(self.folder), expected)
+
+
+def _path_with(folder):
+    return os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 def results_in(folder):
@@ -108,7 +111,7 @@ def unmodified(arguments, ranks=None, file=USER_CODE / "loops.py", **environment
             if ranks or environment.get("TOY_DEVICE") == "cuda":
                 launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
                 launcher += ["--local-addr", "127.0.0.1", "--standalone"]
-                environment |= {"PYTHONPATH": str(USER_CODE), "GLOO_SOCKET_IFNAME": "lo"}
+                environment |= {"PYTHONPATH": _path_with(USER_CODE), "GLOO_SOCKET_IFNAME": "lo"}
                 command = [sys.executable, *(launcher if ranks else []), *argv]
                 subprocess.run(command, cwd=folder, env=os.environ | environment, check=True)
             else:
