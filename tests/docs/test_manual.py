@@ -26,7 +26,7 @@ SAMPLES = [
     text
     for page in PAGES
     for language, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M)
-    if language not in ("", "console")
+    if language not in ("", "console") and not text.startswith(" ")  # a diff's bare context
 ]
 # They need a platform or an installation. docs/deploy.md says what has been run of them.
 NOT_RUN = ("make run", "docker build", "FROM", "kubectl", "sbatch", "python3 -m venv")

@@ -1,5 +1,6 @@
 """All that the daemon does, done to a script."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.daemon.test_cluster_runs import Node
 from tests.harness import assert_same_state
+from tests.helpers.network import Network
 from tests.helpers.scripts import EVERY_STEP, results_in, unmodified
 
 ENDLESS = "by_hand count=1000000 pause=0.005"
@@ -220,3 +223,33 @@ def test_under_plain_python_it_passes_through_and_says_so_once(make_script):
     assert process.communicate()[1].count("nothing is saved") == 1
     script.assert_ends_as(unmodified(["phases"]))
     assert not script.run_dir.exists()
+
+
+def test_a_script_on_two_nodes_survives_a_notice_and_a_lost_node(make_script):
+    script = make_script("parallel")
+    keys = (*EVERY_STEP, "cluster.nodes=2", "cluster.node_timeout_seconds=6")
+    notice = script.folder / "notice"
+    script.plant("validation", "hold")
+    with contextlib.closing(Network()) as network:
+
+        def start(number, *more):
+            return Node(script, network, number, *keys, *more, "--", "parallel")
+
+        leader = start(0)
+        assert leader.url
+        follower = start(1)
+        leader.wait_for((script.folder / "reached.validation").exists)
+        leader.wait_for_status(lambda status: (status["last_checkpoint"] or {}).get("step") == 3)
+        follower.signal_machine(signal.SIGKILL)
+        leader.wait_for(lambda: "was lost" in leader.output)
+        script.plant("validation", "hold")
+        follower = start(1, f"notices.file={notice}")
+        leader.wait_for((script.folder / "reached.validation").exists)
+        notice.touch()
+        leader.wait_for(lambda: "is leaving" in leader.output)
+        script.release("validation")
+        follower.finish(75)
+        follower = start(1)
+        assert "resumed at step 4 " in leader.finish()
+        follower.finish()
+    script.assert_ends_as(unmodified(["parallel", "wrap=ddp"], ranks=2))

@@ -16,13 +16,10 @@ import traind
 RANKS = int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def accelerated(stream=False, workers=0, precision="no", fsdp=False):
-    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+def accelerated(stream=False, workers=0, precision="no"):
+    from accelerate import Accelerator
 
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2) if fsdp else None
-    accelerator = Accelerator(
-        cpu=True, gradient_accumulation_steps=2, mixed_precision=precision, fsdp_plugin=plugin
-    )
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, mixed_precision=precision)
     model, points = Net(), kit.Stream() if stream else Points(18)
     loader = DataLoader(points, 4 // RANKS, shuffle=not stream, num_workers=workers)
     optimizer = AdamW(model.parameters(), 0.01)
