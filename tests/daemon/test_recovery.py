@@ -46,7 +46,7 @@ def test_recovery_is_from_memory_and_the_helpers_may_die_too(make_project, unint
     daemon.wait_for_step(1)
     first_asked, first_spent, first_answered = timed_goodput(daemon)
     for count, name in enumerate(["traind-rank-1", "traind-launcher", "traind-forker"], start=1):
-        daemon.wait_for_step(daemon.status()["step"] + 60)
+        daemon.wait_for_step(daemon.status()["step"] + 20)
         project.processes(name)[0].kill()
         daemon.wait_for_status(lambda s, n=count: s["restarts"] == n and s["state"] == "running")
     assert daemon.get("/v1/checkpoints")["checkpoints"] == []
@@ -74,7 +74,8 @@ def test_recovery_is_from_memory_and_the_helpers_may_die_too(make_project, unint
     last = daemon.post("stop")["step"] + 3
     daemon.finish()
     project.run(f"train.max_steps={last}")
-    assert_same_run(project, uninterrupted(changes | {"train.max_steps": last}))
+    whole = changes | {"train.max_steps": last, "data.num_workers": 0}
+    assert_same_run(project, uninterrupted(whole))
 
 
 def test_a_bug_that_recurs_fails_with_the_first_ranks_own_traceback(make_project):

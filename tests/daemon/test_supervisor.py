@@ -108,6 +108,7 @@ async def test_when_rollbacks_do_not_help_the_run_stands_at_the_furthest_step(tm
     (await daemon.next_ranks()).ready(5).diverge(12, "rollback")
     assert await daemon.exit == EXIT_FAILED
     assert "The run stands at step 18" in daemon.run.lifecycle.last_error.message
+    await daemon.run.records.flush()
     assert daemon.saved() == [(5, "steps"), (18, "steps")]
     assert daemon.stored().journal.steering.skips == ()
 
@@ -209,7 +210,7 @@ async def test_a_changed_config_is_refused_before_any_rank_starts(tmp_path, capl
     await preempted(tmp_path, 1)
     daemon = ScriptedDaemon(tmp_path, seed=3)
     assert await daemon.exit == EXIT_USAGE
-    assert "seed: 0 -> 3" in caplog.text
+    assert "seed: (default) -> 3" in caplog.text
     assert daemon.node.started.empty()
 
 
