@@ -38,12 +38,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _nursery(request):
-    options = request.config.option
-    if options.cold or options.device != "cpu":
-        yield
-        return
-    with contextlib.closing(nursery.Nursery.start()) as nursery.Popen.nursery:
+def _nurseries(request):
+    is_cold = request.config.option.cold or request.config.option.device != "cpu"
+    with contextlib.nullcontext() if is_cold else nursery.nurseries.opened():
         yield
 
 
@@ -56,8 +53,8 @@ def device(request):
 def make_project(tmp_path):
     projects = []
 
-    def make(changes=None):
-        projects.append(Project(tmp_path / f"project {len(projects)}", changes))
+    def make(changes=None, preload=()):
+        projects.append(Project(tmp_path / f"project {len(projects)}", changes, preload))
         return projects[-1]
 
     yield make

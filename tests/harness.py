@@ -24,7 +24,7 @@ from traind.daemon.records.opening import read_records
 from traind.state.export import export_weights
 from traind.state.restore import SavedCheckpoint
 
-TRAIND = nursery.TRAIND
+TRAIND, EXTRAS = nursery.TRAIND, nursery.EXTRAS
 USER_CODE = Path(__file__).with_name("project")
 STORED = Path(__file__).with_name("stored") / "format-1"
 TAPS = Path(__file__).with_name("taps")
@@ -123,7 +123,9 @@ def unreadable(checkpoint):
 
 
 class Project:
-    def __init__(self, folder, changes=None):
+    def __init__(self, folder, changes=None, preload=()):
+        """Its processes start with the modules in `preload` imported, unless they start cold."""
+        self._preload = preload
         self.folder = Path(folder)
         shutil.copytree(USER_CODE, self.folder, dirs_exist_ok=True)
         self.file = self.folder / "run.yaml"
@@ -150,8 +152,10 @@ class Project:
         return self.start(*arguments).finish(expect)
 
     def spawn(self, command, environment=(), **options):
-        popen = subprocess.Popen if self.cold else nursery.Popen
-        return popen(command, env=os.environ | self.environment | dict(environment), **options)
+        options["env"] = os.environ | self.environment | dict(environment)
+        if not self.cold:
+            options["nursery"] = nursery.nurseries.get(self._preload)
+        return nursery.Popen(command, **options)
 
     def cli(self, *arguments, expect=0, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -160,7 +160,6 @@ def test_a_second_daemon_and_a_taken_port_are_refused(held, make_project):
     assert not other.run_dir.parent.exists()
 
 
-@pytest.mark.slow
 def test_a_stale_address_does_not_lead_to_another_run(held, make_project):
     project = make_project()
     project.run()

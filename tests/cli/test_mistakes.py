@@ -29,7 +29,6 @@ def preempted_at(project, step):
     return project
 
 
-@pytest.mark.slow
 def test_mistakes_leave_a_run_directory_as_it_was(make_project):
     project = preempted_at(make_project(), 3)
     before = contents(project.run_dir)
@@ -55,7 +54,6 @@ def test_a_mistake_in_a_new_run_leaves_no_directory(make_project):
     assert not project.run_dir.parent.exists()
 
 
-@pytest.mark.slow
 def test_batchnorm_on_a_last_batch_of_one_names_drop_last(make_project):
     project = make_project({"model.norm": True, "data.train.size": 19})
     assert "set data.drop_last to true" in project.run(expect=2)
@@ -105,7 +103,6 @@ def test_accepted_optimizer_settings_really_apply(make_project):
     assert_same_weights(project.weights(), train_by_hand(10, before_step=change)[0])
 
 
-@pytest.mark.slow
 def test_a_longer_run_rebuilds_a_schedule_that_depends_on_its_length(make_project):
     project = make_project(COSINE)
     project.run()
@@ -117,7 +114,6 @@ def test_a_longer_run_rebuilds_a_schedule_that_depends_on_its_length(make_projec
     assert project.histories()["lr/default"]["values"][10:] == pytest.approx(cosine, rel=1e-4)
 
 
-@pytest.mark.slow
 def test_a_schedule_that_cannot_be_rebuilt_is_refused_by_name(make_project):
     plateau = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau"}
     project = make_project({"scheduler": plateau, "train.scheduler_interval": "epoch"})
@@ -125,7 +121,6 @@ def test_a_schedule_that_cannot_be_rebuilt_is_refused_by_name(make_project):
     assert "ReduceLROnPlateau cannot be advanced to step 5" in output
 
 
-@pytest.mark.slow
 def test_a_dataset_of_another_length_is_a_change(make_project):
     project = preempted_at(make_project({"train.max_steps": None, "train.epochs": 3}), 5)
     code = project.folder / "toy.py"
@@ -137,7 +132,6 @@ def test_a_dataset_of_another_length_is_a_change(make_project):
     assert project.status()["step"] == 16
 
 
-@pytest.mark.slow
 def test_accepted_class_weights_are_not_overwritten_by_saved_ones(make_project):
     weight = {"_target_": "torch.tensor", "_args_": [[1.0, 1.0]]}
     loss = {"_target_": "torch.nn.CrossEntropyLoss", "weight": weight}
@@ -171,7 +165,6 @@ def test_a_store_with_someone_elses_files_is_refused(make_project):
     assert theirs.read_text() == "precious"
 
 
-@pytest.mark.slow
 def test_samples_of_unequal_shape_name_the_collate_key(make_project):
     project = make_project({"data.train._target_": "toy.Ragged", "data.num_workers": 1})
     for output in (project.run(expect=2), project.cli("check", project.file, expect=2)):

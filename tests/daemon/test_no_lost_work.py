@@ -148,7 +148,6 @@ def test_a_change_that_no_step_would_use_is_refused_whatever_the_flag(make_proje
     assert project.checkpoints() == before
 
 
-@pytest.mark.slow
 def test_so_it_is_if_only_the_last_evaluation_is_left(make_project):
     project = make_project()
     project.plant("update-4", "SIGTERM")

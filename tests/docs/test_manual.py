@@ -16,7 +16,7 @@ import yaml
 from safetensors.torch import load_file
 
 import traind
-from tests.harness import ENDLESS, PATIENCE, TRAIND, with_changes
+from tests.harness import ENDLESS, EXTRAS, PATIENCE, TRAIND, with_changes
 from traind.core.config.loading import load_config
 from traind.state import shards  # noqa: F401  (it makes torchsnapshot importable)
 
@@ -111,7 +111,7 @@ def test_the_way_from_init_to_export(tmp_path):
 @runs(*FEATURES, "from traind import probes", "from torchsnapshot")
 def test_the_features_work_together_and_torchsnapshot_reads_the_result(make_project):
     job = {"model": {"_target_": "manual.Net"}, "step": "manual.step", "probes": {"every_steps": 5}}
-    project = make_project(job | settings(*FEATURES))
+    project = make_project(job | settings(*FEATURES), EXTRAS)
     (project.folder / "probe.py").write_text(sample("from traind import probes"))
     (project.folder / "my.py").write_text("from manual import Hook")
     with socket.socket() as silent:  # in place of the cloud

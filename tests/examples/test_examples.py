@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.harness import assert_same_weights
+from tests.harness import EXTRAS, assert_same_weights
 from traind.core.errors import UsageError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -17,7 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.fixture
 def example(make_project):
     def prepare(name):
-        project = make_project()
+        project = make_project(preload=EXTRAS)
         ignore = shutil.ignore_patterns("runs")
         shutil.copytree(EXAMPLES / name, project.folder, ignore=ignore, dirs_exist_ok=True)
         return project

@@ -35,13 +35,16 @@ from pathlib import Path
 
 TRAIND = str(Path(sys.executable).with_name("traind"))
 
+EXTRAS = ("scipy.signal", "transformers.modeling_utils", "transformers.models.auto.modeling_auto")
+"""Most of what Lightning and torchmetrics import. They themselves read `RANK` on import."""
+
 _FORK_SERVER = "traind.worker.forkserver"
 _PRELOADED = (
     *("traind.cli.app", "traind.cli.running", "traind.cli.remote", "traind.cli.stored"),
     *("traind.worker.launcher", "traind.worker.writer", "traind.trainer.main", "torch._dynamo"),
     *("pydantic.v1", "uvicorn.protocols.http.auto", "uvicorn.lifespan.off"),
 )
-_READ_AT_START = ("PYTHON", "LD_", "TMPDIR", "TORCH_", "OMP_", "MKL_")
+_READ_AT_START = ("PYTHON", "LD_", "TMPDIR", "TORCH_", "OMP_", "MKL_", "HF_")
 _NO_TAG = "0" * 32
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _NETWORK = "/proc/thread-self/ns/net"
@@ -68,25 +71,6 @@ class Nursery:
     def __init__(self, link, environment):
         self._link, self._environment, self._lock = link, environment, threading.Lock()
 
-    @classmethod
-    def start(cls):
-        """Returns at once. The first request waits for the imports."""
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            nursery = cls(ours, dict(os.environ))
-            nursery.process = _RealPopen(
-                [sys.executable, "-P", __file__, str(theirs.fileno())],
-                env=os.environ | {"PYTHONHASHSEED": "0", "TOY_TAG": _NO_TAG},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        return nursery
-
-    def close(self):
-        self._link.close()
-        self.process.wait()
-
     def can_run(self, command, environment):
         def read_at_start(variables):
             found = {name: variables[name] for name in variables if name.startswith(_READ_AT_START)}
@@ -100,13 +84,52 @@ class Nursery:
         with self._lock, _adopting_orphans(), Path(_NETWORK).open("rb") as network:
             sent = [network.fileno(), *request.descriptors.values()]
             socket.send_fds(self._link, [pickle.dumps(vars(request))], sent)
-            return int(self._link.recv(32))
+            pid = self._link.recv(32)
+        assert pid, "the nursery has died"
+        return int(pid)
+
+
+class Nurseries:
+    """One for each set of further imports, started when it is first needed."""
+
+    def __init__(self):
+        self._environment, self._started, self._ends = None, {}, contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def opened(self):
+        self._environment = dict(os.environ)
+        with self._ends:
+            yield
+        self._environment, self._started = None, {}
+
+    def get(self, modules):
+        """Returns `None` unless they have been opened."""
+        if self._environment is not None and modules not in self._started:
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                process = _RealPopen(
+                    [sys.executable, "-P", __file__, str(theirs.fileno()), *modules],
+                    env=self._environment | {"PYTHONHASHSEED": "0", "TOY_TAG": _NO_TAG},
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            self._ends.callback(process.wait)
+            self._started[modules] = Nursery(self._ends.enter_context(ours), self._environment)
+        return self._started.get(modules)
+
+
+nurseries = Nurseries()
 
 
 class Popen(_RealPopen):
     """It execs as usual whatever `nursery` cannot run."""
 
     nursery = None
+
+    def __init__(self, *arguments, nursery=None, **options):
+        self.nursery = nursery or self.nursery
+        super().__init__(*arguments, **options)
 
     def _execute_child(self, *arguments):
         call = inspect.signature(super()._execute_child).bind(*arguments).arguments
@@ -278,7 +301,7 @@ if __name__ == "__main__":
     del os.environ["PYTHONHASHSEED"]
     first_environment = dict(os.environ)
     gc.disable()
-    for preloaded in _PRELOADED:
+    for preloaded in (*_PRELOADED, *sys.argv[2:]):
         importlib.import_module(preloaded)
     gc.freeze()
     gc.enable()

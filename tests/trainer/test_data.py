@@ -51,7 +51,6 @@ def test_streams_that_run_out_at_different_times_resume_exactly(
     assert ("reads the epoch again up to its position: now 12" in output) == (kind == "Stream")
 
 
-@pytest.mark.slow
 def test_traind_splits_a_stream_on_request_and_refuses_other_readers(make_project):
     changes = {"data.train": stream("WholeStream", [22]), "data.split_stream": True}
     project = make_project(EPOCHS | changes | {"cluster.ranks_per_node": 2})

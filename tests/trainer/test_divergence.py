@@ -106,7 +106,6 @@ def test_a_rollback_to_before_the_oldest_checkpoint_that_is_left_deletes_nothing
     assert project.checkpoint_steps() == [1010, 1002]
 
 
-@pytest.mark.slow
 def test_divergence_that_rollbacks_cannot_cure_fails(make_project):
     recovery = {"max_skips": 1, "max_rollbacks": 2}
     project = make_project({"data.train.poisoned": list(range(22)), "recovery": recovery})
@@ -144,7 +143,6 @@ def test_ruined_weights_never_replace_a_good_checkpoint(make_project):
     assert_same_weights(project.weights(), train_by_hand(4)[0])
 
 
-@pytest.mark.slow
 def test_an_fp16_overflow_is_not_divergence(make_project, uninterrupted):
     changes = {"train.precision": "fp16", "recovery.on_nonfinite": "fail", "data.batch_size": 1}
     changes |= {"optimizer.lr": 0.3, "train.max_steps": 30}

@@ -94,7 +94,6 @@ def test_a_resume_on_another_rank_count_sees_each_sample_once(make_project, rank
     assert sorted(project.take_reads()) == list(range(22))
 
 
-@pytest.mark.slow
 def test_extra_state_that_an_interrupted_evaluation_changed(make_project, uninterrupted):
     changes = {"model._target_": "toy.Counting", "data.micro_batch_size": 2}
     project = make_project(changes)

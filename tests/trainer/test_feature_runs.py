@@ -14,7 +14,7 @@ import toy
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.harness import RANDOM, assert_same_run, assert_same_weights, slow
+from tests.harness import EXTRAS, RANDOM, assert_same_run, assert_same_weights, slow
 from tests.helpers.plain_loop import train_by_hand
 
 SCHEDULERS = "torch.optim.lr_scheduler"
@@ -206,7 +206,7 @@ def test_whole_set_metrics_count_each_sample_once_on_three_ranks(make_project):
         "labels": {"metric": {"_target_": "extras.Labels"}, "inputs": ["y"]},
     }
     changes = {"eval_step": "extras.predictions", "metrics": metrics, "data.val.size": 23}
-    project = make_project(changes | {"cluster.ranks_per_node": 3, "train.max_steps": 5})
+    project = make_project(changes | {"cluster.ranks_per_node": 3, "train.max_steps": 5}, EXTRAS)
     project.run()
 
     from sklearn.metrics import f1_score, jaccard_score, recall_score

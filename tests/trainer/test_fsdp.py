@@ -118,7 +118,6 @@ def test_any_rank_count_and_strategy_restores_the_same_state(make_project):
         assert_same_weights(tensor_state(project), before)
 
 
-@pytest.mark.slow
 def test_meta_init_makes_the_same_weights_on_any_ranks_and_init_from_fills_them(make_project):
     changes = {**FSDP, "cluster.meta_init": True, "optimizer.lr": 0, "train.max_steps": 1}
     one, two = (make_project({**changes, "cluster.ranks_per_node": n}) for n in (1, 2))
@@ -135,7 +134,6 @@ def test_meta_init_makes_the_same_weights_on_any_ranks_and_init_from_fills_them(
     torch.testing.assert_close(dict(tensor_state(tuned)["ema"]), dict(given))
 
 
-@pytest.mark.slow
 def test_check_names_the_classes_to_wrap_and_makes_no_weights(make_project):
     project = make_project({**FSDP, "model._target_": "toy.Wide", "cluster.meta_init": True})
     assert "Block" in project.cli("check", project.file)

@@ -23,7 +23,7 @@ def at_step(project, step, **options):
     return {"init_from": {"path": location, "resume": True, **options}}
 
 
-@pytest.mark.parametrize("config", [SHUFFLED, slow(STREAM)], ids=["shuffled", "stream"])
+@pytest.mark.parametrize("config", [SHUFFLED, STREAM], ids=["shuffled", "stream"])
 @pytest.mark.parametrize("step", [2, 4, 7, 12])
 @pytest.mark.parametrize("is_changed", [False, True], ids=["same", "changed"])
 def test_a_run_goes_on_from_its_position(build, uninterrupted, config, step, is_changed):

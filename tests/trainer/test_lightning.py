@@ -11,7 +11,7 @@ import pytest
 import torch
 import toy
 
-from tests.harness import STORED, assert_same_weights, needs_fsdp
+from tests.harness import EXTRAS, STORED, assert_same_weights, needs_fsdp
 from tests.helpers.in_process import run
 from traind.core.config.loading import load_config
 from traind.core.progress import Progress
@@ -79,7 +79,7 @@ def values_of(project):
 
 
 def test_it_logs_and_trains_as_in_lightning_and_resumes_exactly(make_project, build):
-    project = make_project(MODULE)
+    project = make_project(MODULE, EXTRAS)
     for point in ("load-val-7", "load-train-7"):  # in a validation, then in the middle of an epoch
         project.plant(point, "SIGTERM")
         project.run(expect=75)
@@ -160,7 +160,7 @@ def test_only_changed_attributes_are_saved_and_one_that_cannot_be_is_named(capsy
 def test_two_ranks_resume_and_count_each_sample_once(make_project, strategy):
     """With 19 and 8 samples, the second rank has no part in either set's last batch."""
     changes = {"cluster": {"ranks_per_node": 2, "strategy": strategy}, "train.epochs": 2}
-    project = make_project(MODULE | changes | {"data.train.size": 19, "data.val.size": 8})
+    project = make_project(MODULE | changes | {"data.train.size": 19, "data.val.size": 8}, EXTRAS)
     project.plant("load-val-1", "SIGTERM")
     project.run(expect=75)
     project.run()
@@ -173,12 +173,12 @@ def test_two_ranks_resume_and_count_each_sample_once(make_project, strategy):
 
 @pytest.mark.slow
 def test_a_module_that_keeps_times_passes_the_drill(make_project):
-    project = make_project(MODULE)
+    project = make_project(MODULE, EXTRAS)
     assert "exact" in project.cli("drill", project.file)
 
 
 def test_a_stored_run_resumes_and_is_told_of_the_correction(make_project):
-    project = make_project(OWN_STEPS | {"model._target_": "idioms.counting_module"})
+    project = make_project(OWN_STEPS | {"model._target_": "idioms.counting_module"}, EXTRAS)
     shutil.copytree(STORED / "lightning", project.run_dir)
     output = project.run()
     assert "resumed at step 4" in output

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from tests.harness import needs_fsdp, slow
+from tests.harness import EXTRAS, needs_fsdp, slow
 
 LABELLED = [3, 32, 0, 4, 32]
 TEXTS = {"_target_": "language.Texts", "labelled": LABELLED}
@@ -35,7 +35,7 @@ LANGUAGE = {
 def test_it_matches_transformers_on_the_whole_batch(make_project, step, strategy):
     """One micro-batch has no label, and the second batch leaves a rank idle."""
     cluster = {"ranks_per_node": 2, "strategy": strategy}
-    project = make_project(LANGUAGE | {"step": step, "cluster": cluster})
+    project = make_project(LANGUAGE | {"step": step, "cluster": cluster}, EXTRAS)
     project.run()
 
     torch.manual_seed(0)

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as distributed
 import toy
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from tests.harness import assert_same_weights, slow
+from tests.harness import assert_same_weights
 from tests.helpers.in_process import run
 from tests.helpers.plain_loop import train_by_hand
 from tests.trainer.test_pretrained import Trap, server  # noqa: F401
@@ -123,7 +123,6 @@ def test_a_shard_that_is_missing_or_elsewhere_is_named(build, shards):
         build(LANGUAGE | start(folder))
 
 
-@pytest.mark.slow
 def test_a_run_of_transformers_trainer_goes_on(build, tmp_path):
     from tests.helpers.writers import fit_transformers
 
@@ -171,9 +170,7 @@ def by_accelerate(folder, model, optimizer):
     accelerator.save_state(folder)
 
 
-@pytest.mark.parametrize(
-    "write", [by_distributed_checkpoint, by_torchsnapshot, slow(by_accelerate)]
-)
+@pytest.mark.parametrize("write", [by_distributed_checkpoint, by_torchsnapshot, by_accelerate])
 def test_another_librarys_folder_loads_and_goes_on(build, tmp_path, trained, write):
     write(folder := tmp_path / "saved" / "6", *trained)
     for path in (folder, folder.parent):

@@ -152,7 +152,6 @@ def test_a_bad_file_is_named_with_what_was_found(build, tmp_path, other, kind, f
         build({"init_from": {"path": str(file), "strict": False}})
 
 
-@pytest.mark.slow
 def test_weights_come_from_another_run_and_never_on_a_resume(make_project, uninterrupted):
     source = uninterrupted({})
     project = make_project({"init_from": {"path": str(source.run_dir)}, "optimizer.lr": 0})

@@ -176,9 +176,13 @@ def test_lazy_modules_train_on_two_ranks(make_project):
     assert values(project, "val/loss")[-1] < values(project, "val/loss")[0]
 
 
-def test_ranks_run_in_the_config_folder_with_a_fixed_hash_seed(make_project):
-    project = make_project({"model._target_": "toy.Chatty", "train.max_steps": 1})
+def test_a_cold_start_resumes_exactly_in_the_config_folder_with_the_same_hash_seed(
+    make_project, uninterrupted
+):
+    project = make_project(RANDOM | {"model._target_": "toy.Chatty"})
+    project.plant("update-5", "SIGTERM")
+    output = project.run(expect=75)
     project.cold = True
-    output = project.run() + project.run("train.max_steps=2")
-    (line,) = {line for line in output.splitlines() if line.startswith("hash")}
+    (line,) = {line for line in (output + project.run()).splitlines() if line.startswith("hash")}
     assert line.endswith(f"in {project.folder}")
+    assert_same_run(project, uninterrupted(RANDOM))
