@@ -13,7 +13,7 @@ TOOLS := .venv/.tools
 run: $(PRODUCT) starter/run.yaml
 	@exec $(BIN)/traind run starter/run.yaml $(ARGS)
 
-# Hundreds of daemons start, and with PYTHONDONTWRITEBYTECODE each would compile the source again.
+# With PYTHONDONTWRITEBYTECODE, each process that starts cold would compile the source again.
 test: $(TOOLS)
 	@$(BIN)/python -m compileall -q src/traind/*/
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

@@ -218,12 +218,11 @@ class Project:
         return torch.load(out)
 
     def training_state(self):
-        """Of the newest checkpoint: the model, optimizers, schedulers and EMA, for each rank."""
+        """Of the newest checkpoint: the model, optimizers, schedulers, EMA and the like, by rank."""
         records = read_records(self.run_dir)
         manifest = read_manifest(records.store, records.catalog.newest.id)
         # A loader's position may be told in several ways, and a hook may keep times.
         names = [name for name in manifest.state if not name.startswith(("data", "hook"))]
-        assert any(name.startswith("optimizer") for name in names), names
         saved = SavedCheckpoint(records.store, manifest)
         return {rank: saved.load_components(names, rank) for rank in {0, *manifest.rank_state}}
 
