@@ -218,7 +218,7 @@ class Project:
         return torch.load(out)
 
     def training_state(self):
-        """Of the newest checkpoint: the model, optimizers, schedulers, EMA and the like, by rank."""
+        """By rank, the newest checkpoint's model, optimizers, schedulers, EMA and the like."""
         records = read_records(self.run_dir)
         manifest = read_manifest(records.store, records.catalog.newest.id)
         # A loader's position may be told in several ways, and a hook may keep times.
