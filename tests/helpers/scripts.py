@@ -11,11 +11,14 @@ from pathlib import Path
 
 import torch
 
-from tests.harness import PATIENCE, USER_CODE, Project, assert_same_state
+from tests.harness import EXTRAS, PATIENCE, USER_CODE, Project, assert_same_state
 from traind.daemon.records.opening import read_records
 
 # A snapshot at every boundary, so that a rank which dies resumes at the one just before.
 EVERY_STEP = ("checkpoint.every_steps=1", "checkpoint.max_wait_seconds=60")
+
+FRAMEWORKS = (*EXTRAS, "transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
+"""To preload, or each new rank would take seconds to import them."""
 
 _WITHOUT_TRAIND = {
     r"import traind\n": "",
@@ -37,8 +40,8 @@ assert "traind" not in sys.modules
 class Script(Project):
     """A project whose run is `traind run FILE -- ARGUMENTS`."""
 
-    def __init__(self, folder, arguments=(), file="loops.py", text=None):
-        super().__init__(folder)
+    def __init__(self, folder, arguments=(), file="loops.py", text=None, preload=()):
+        super().__init__(folder, preload=preload)
         self.file, self.arguments = self.folder / file, list(arguments)
         self.run_dir = self.folder / "runs" / self.file.stem
         self.store = self.run_dir / "store"
@@ -50,12 +53,6 @@ class Script(Project):
 
     def start(self, *arguments, prefix=()):
         return super().start("api.port=0", *arguments, "--", *self.arguments, prefix=prefix)
-
-    def preload(self, *modules):
-        """Have the fork server import them, or each new rank would take seconds to."""
-        (folder := self.folder / "preload").mkdir()
-        (folder / "sitecustomize.py").write_text("".join(f"import {name}\n" for name in modules))
-        self.environment["PYTHONPATH"] = _path_with(folder)
 
     def run_dying(self, lives, *arguments):
         """Its last rank is killed again and again, after so many steps in turn."""
@@ -121,9 +118,9 @@ def unmodified(arguments, ranks=None, file=USER_CODE / "loops.py", **environment
 
 
 def _run_alone(argv, folder, environment):
-    """In a fork of an interpreter that has imported torch and nothing else, which saves seconds."""
+    """In a fork of an interpreter that has done the slow imports, and has never seen traind."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    context.set_forkserver_preload(["torch", "torch._dynamo", *FRAMEWORKS])
     names = {"argv": argv, "folder": folder, "environment": environment, "code": str(USER_CODE)}
     process = context.Process(target=exec, args=(_RUN_ALONE, names))
     process.start()

@@ -6,42 +6,34 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.harness import USER_CODE
-from tests.helpers.scripts import results_in, unmodified
+from tests.harness import USER_CODE, slow
+from tests.helpers.scripts import FRAMEWORKS, results_in, unmodified
 from traind.core.errors import UsageError
 from traind.integrations.frameworks.accelerator import refuse_other_backends
 
 FILE = USER_CODE / "frameworks.py"
-MODULES = {
-    "accelerated": ["accelerate"],
-    "hugging_face": ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2"],
-    "lightning": ["lightning"],
-}
 CASES = [
     ("accelerated workers=1 precision=bf16", 1),
     ("accelerated stream=True", 1),
     ("accelerated", 2),
-    ("accelerated stream=True", 2),
+    slow("accelerated stream=True", 2),
     ("hugging_face forgets=True eval_on_start=True", 1),
     ("hugging_face workers=1", 1),
     ("hugging_face kind=stream", 1),
-    ("hugging_face kind=seq2seq", 1),
+    slow("hugging_face kind=seq2seq", 1),
     ("hugging_face kind=sft", 1),
     ("hugging_face", 2),
     ("lightning", 1),
     ("lightning manual=True data=pair workers=1", 1),
     ("lightning data=stream accumulate_grad_batches=2", 1),
     ("lightning data=module reload_dataloaders_every_n_epochs=1 val_check_interval=1.0", 2),
-    ("lightning fsdp=True", 2),
+    slow("lightning fsdp=True", 2),
 ]
 
 
 @pytest.mark.parametrize(("arguments", "ranks"), CASES)
 def test_a_framework_keeps_the_promise(make_script, arguments, ranks):
-    script = make_script(arguments, file=FILE.name)
-    script.preload(
-        *MODULES[script.arguments[0]], *["trl.trainer.sft_trainer"] * ("sft" in arguments)
-    )
+    script = make_script(arguments, file=FILE.name, preload=FRAMEWORKS)
     expected = unmodified(script.arguments, ranks if ranks > 1 else None, FILE)
     script.assert_survives(
         expected, f"cluster.ranks_per_node={ranks}", "recovery.max_restarts=1", lives="1,2,2"
@@ -50,8 +42,7 @@ def test_a_framework_keeps_the_promise(make_script, arguments, ranks):
 
 def test_a_trainers_logs_reach_the_daemon_and_a_preemption_reads_nothing_twice(make_script):
     """But for the batch that Accelerate's loader had fetched ahead."""
-    script = make_script("hugging_face", file=FILE.name)
-    script.preload(*MODULES["hugging_face"])
+    script = make_script("hugging_face", file=FILE.name, preload=FRAMEWORKS)
     script.plant("step-3", "SIGTERM")
     assert "step 4 is saved" in script.run(expect=75)
     before = len(script.take_reads())
@@ -64,8 +55,7 @@ def test_a_trainers_logs_reach_the_daemon_and_a_preemption_reads_nothing_twice(m
 
 
 def test_lightning_leaves_at_a_sigterm_with_75_and_its_metrics_reach_the_daemon(make_script):
-    script = make_script("lightning", file=FILE.name)
-    script.preload("lightning")
+    script = make_script("lightning", file=FILE.name, preload=FRAMEWORKS)
     script.plant("step-4", "SIGTERM")
     assert "step 5 is saved" in script.run(expect=75)
     assert "resumed at step 5 of 12" in script.run()
@@ -87,13 +77,16 @@ def test_lightning_leaves_at_a_sigterm_with_75_and_its_metrics_reach_the_daemon(
     ],
 )
 def test_the_scripts_own_checkpoint_only_starts_a_run(make_script, tmp_path, first, then):
-    source = make_script(first, file=FILE.name)
+    source = make_script(first, file=FILE.name, preload=FRAMEWORKS)
     source.run()
     for checkpoint in source.folder.glob("best/*.ckpt"):
         checkpoint.rename(source.folder / "last.ckpt")
-    script = make_script(then.replace("../first", str(link := tmp_path / "first")), file=FILE.name)
+    script = make_script(
+        then.replace("../first", str(link := tmp_path / "first")),
+        file=FILE.name,
+        preload=FRAMEWORKS,
+    )
     link.symlink_to(source.folder)
-    script.preload(*MODULES[script.arguments[0]])
     script.assert_survives(unmodified(script.arguments, None, FILE), lives="1,2")
 
 
@@ -106,8 +99,7 @@ REFUSED = {
 
 
 def test_what_cannot_be_followed_is_refused_at_attach(make_script):
-    script = make_script(file="train.py")
-    script.preload("lightning")
+    script = make_script(file="train.py", preload=FRAMEWORKS)
     lines = [
         f"try: traind.attach({code})\nexcept traind.TraindError as e: print(e)" for code in REFUSED
     ]
