@@ -29,15 +29,13 @@ app = typer.Typer(
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 ConfigOrScript = Annotated[
     Path,
-    typer.Argument(
-        metavar="SCRIPT|CONFIG", help="A .py file that calls traind.attach, or a YAML file."
-    ),
+    typer.Argument(metavar="CONFIG", help="A .py file that calls traind.attach, or a YAML file."),
 ]
 OverridesAndArguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]... [-- ARGS]",
-        help="Set keys, as in checkpoint.every_steps=100. A script gets the ARGS.",
+        metavar="[KEY=VALUE]...",
+        help="Set keys, as in checkpoint.every_steps=100. A script gets what follows --.",
     ),
 ]
 Overrides = Annotated[

@@ -5,5 +5,6 @@ nothing, the others start where they were, and at the saved boundary all state i
 
 `run` is what the script sees. `loops` knows where the script is, `objects` what it has attached,
 and `data` where its loaders stand. `engine` counts steps, and `saving` joins all of it to the
-`Session`. `script` is what a rank runs. This folder builds on `worker`, `state` and `core`.
+`Session`. `script` is what a rank runs, and `frameworks` has the adapters for other trainers. This
+folder builds on `worker`, `state` and `core`.
 """

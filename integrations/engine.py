@@ -47,6 +47,12 @@ class Numbers:
         return self.numbers[self.count - 1]
 
 
+def _untraced(hook: Callable[..., None]) -> Callable[..., None]:
+    """For a compiled `optimizer.step`. torch's wrapper is slow, so other steps go around it."""
+    wrapped = torch.compiler.disable(hook)
+    return lambda *arguments: (wrapped if torch.compiler.is_compiling() else hook)(*arguments)
+
+
 class Engine:
     """What stands behind a `Run`. It changes nothing and saves nothing.
 
@@ -65,8 +71,8 @@ class Engine:
         """In this iteration."""
         self._depth = 0
         """An optimizer's step may call that of its base class, or of one that it wraps."""
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
-        register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
+        register_optimizer_step_pre_hook(_untraced(self._before_step))
+        register_optimizer_step_post_hook(_untraced(self._after_step))
 
     def attach(self, objects: Mapping[str, object]) -> None:
         parts = named_parts(objects)

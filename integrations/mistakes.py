@@ -5,7 +5,7 @@ import gc
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from traind.core.errors import UsageError
-from traind.integrations.callers import variables
+from traind.integrations.callers import user_frame, variables
 from traind.integrations.objects import Objects
 
 _RUN_LOOPS = ("batches", "steps", "epochs")
@@ -62,7 +62,28 @@ def _called(node: ast.expr) -> str:
     return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
 
 
-def refuse_counting_wrappers(loop: object, where: str, depth: int = _MOST_WRAPPERS) -> None:
+class Wrappers:
+    """Checks what holds the iterator of a loop that trains, once for each line with a loop."""
+
+    def __init__(self) -> None:
+        self._unchecked = weakref.WeakKeyDictionary[Any, str]()
+        self._checked: set[str] = set()
+
+    def note(self, iterator: Iterator[Any]) -> None:
+        frame = user_frame()
+        if (line := f"{frame.f_code.co_filename}:{frame.f_lineno}") not in self._checked:
+            self._unchecked[iterator] = line
+
+    def check(self) -> None:
+        """At a boundary, where only that loop's iterator is running."""
+        for iterator, line in list(self._unchecked.items()) if self._unchecked else ():
+            if iterator.gi_running:
+                del self._unchecked[iterator]
+                self._checked.add(line)
+                _refuse_counting(iterator, line)
+
+
+def _refuse_counting(loop: object, where: str, depth: int = _MOST_WRAPPERS) -> None:
     """Look at what holds a loop's iterator: anything that counts its items is not restored."""
     for holder in gc.get_referrers(loop) if depth else ():
         if type(holder) is enumerate:
@@ -80,7 +101,7 @@ def refuse_counting_wrappers(loop: object, where: str, depth: int = _MOST_WRAPPE
                     f"{where}: a range or a list in a zip with the loop {_MOVE_INSIDE}"
                 )
         elif type(holder) is types.GeneratorType and holder is not loop:
-            refuse_counting_wrappers(holder, where, depth - 1)
+            _refuse_counting(holder, where, depth - 1)
 
 
 class Bystanders:

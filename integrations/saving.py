@@ -2,7 +2,6 @@
 
 import math
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
@@ -10,16 +9,14 @@ import xxhash
 from torch.optim import Optimizer
 
 from traind.core.errors import UsageError
-from traind.integrations.callers import user_frame
+from traind.core.manifest import Origin
 from traind.integrations.engine import Engine, Items, Numbers
-from traind.integrations.logbook import Logbook, count_samples
 from traind.integrations.loops import Kind, Loop
-from traind.integrations.mistakes import Strangers, refuse_counting_wrappers
+from traind.integrations.mistakes import Strangers, Wrappers
 from traind.integrations.objects import named_parts
+from traind.integrations.reporter import Reporter
 from traind.integrations.state import ScriptState
 from traind.state.tensors import all_finite, local
-from traind.worker.best import note_record
-from traind.worker.fetch import Number
 from traind.worker.rank import Start
 from traind.worker.session import Leave
 from traind.worker.whereabouts import Whereabouts
@@ -50,24 +47,16 @@ class SavingEngine(Engine):
         kept = saved.origin.seed if saved else None
         drawn = xxhash.xxh32_intdigest(start.run_id.encode())
         self.seed: int = next(seed for seed in (chosen, kept, drawn) if seed is not None)
-        self.total_steps: int | None = None
-        """An adapter sets it, where the framework knows better than the loops' lengths."""
-        self._logbook = Logbook()
-        self._candidates: dict[str, Number] = {}
-        """What was logged since the last boundary, of the metrics in `checkpoint.best`."""
-        self._rates: dict[str, list[Any]] = {}
-        """Those of this step's updates, before the scale."""
+        best = self._settings.checkpoint.best
+        self.reporter = Reporter(self._session, self.progress, self.loops, self._optimizers, best)
         self._scale = 1.0
-        self._samples = self._iterations = 0
-        self._stride = 1
-        """The iterations that the last step took."""
+        self._unscaled: list[tuple[dict[str, Any], Any]] = []
+        """During an update: each group whose rate is scaled, with the script's own rate."""
         self._gap, self._ended_at = math.inf, 0.0
         """The seconds from a training loop's last boundary to the top of the loop around it."""
-        self._unchecked = weakref.WeakKeyDictionary[Any, str]()
-        self._checked_lines: set[str] = set()
+        self._wrappers = Wrappers()
         self._awaited_until: Loop | None = None
-        self._resumed_tick = self._reported_step = 0
-        self._before_first_step: dict[str, Number] = {}
+        self._resumed_tick = 0
         self._has_begun = self._owes_boundary = self.has_left = False
         self.is_lost = False
         """Whether a resume has left a loop that the saved place is in."""
@@ -87,16 +76,13 @@ class SavingEngine(Engine):
     def log(self, metrics: Mapping[str, object]) -> None:
         if self.is_catching_up:
             return
-        self._logbook.add(metrics)
+        self.reporter.logbook.add(metrics)
         if self.loops.innermost.kind in ("script", "epochs"):
-            self._report()
+            self.reporter.report()
 
     @property
     def is_catching_up(self) -> bool:
         return self.script_state.saved is not None
-
-    def count_batch(self, batch: object) -> None:
-        self._samples += count_samples(batch) * self._session.group.size
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
@@ -118,21 +104,15 @@ class SavingEngine(Engine):
             raise UsageError("the script has ended, and no attached optimizer has taken a step")
         self._refuse_awaited()
         self.script_state.bystanders.check()
-        self._report()
-        self._note_records()
-        for best in self._settings.checkpoint.best:
-            if best.metric not in self.progress.metrics and best.key not in self.progress.best:
-                self.warn(f"checkpoint.best: the script has never logged {best.metric}")
-        self.progress.finished, self.progress.total_steps = True, self.progress.step
+        self.reporter.finish()
+        self.progress.finished = True
         self._session.leave("final")
 
     # Loops
 
     def iterate(self, kind: Kind, iterable: Iterable[Any], first: int | None) -> Iterator[Any]:
         iterator = super().iterate(kind, iterable, first)
-        frame = user_frame()
-        if (line := f"{frame.f_code.co_filename}:{frame.f_lineno}") not in self._checked_lines:
-            self._unchecked[iterator] = line
+        self._wrappers.note(iterator)
         return iterator
 
     def _open(self, iterable: Iterable[Any]) -> Items:
@@ -174,12 +154,8 @@ class SavingEngine(Engine):
             loop.index = 0
         loops.note_update()
         self._awaited_until = loops.stack[1]
-        self._resumed_tick, self._reported_step = loops.ticks, self.progress.step
-        self._samples = self._iterations = 0
-        self._session.begin(
-            self._objects.registry, self.progress, origin, self._objects.device, notes
-        )
-        self._has_begun = self._owes_boundary = True
+        self._resumed_tick, self._owes_boundary = loops.ticks, True
+        self._begin_session(origin, notes)
         return not (was_finished and loop.kind == "batches")
 
     def _begin_iteration(self, loop: Loop) -> None:
@@ -194,15 +170,16 @@ class SavingEngine(Engine):
             loop.top = self.script_state.moment()
 
     def _hand_out(self, loop: Loop, item: Any) -> None:
-        self._iterations += loop.kind != "epochs"
+        if loop.kind != "epochs":
+            self.reporter.count_iteration()
         if loop.kind == "batches":
-            self.count_batch(item)
+            self.reporter.count_batch(item)
             if loop.length is None and loop.has_trained and self._session.group.size > 1:
                 self._session.compare(self._whereabouts("has got a batch"))
 
     def _close_iteration(self) -> None:
         if self._has_updated and not self.has_left:
-            self._report()
+            self.reporter.report()
         super()._close_iteration()
 
     def _count_iteration(self, loop: Loop) -> None:
@@ -215,7 +192,7 @@ class SavingEngine(Engine):
         elif loop.has_trained:
             self.progress.epoch, self.progress.position = self.progress.epoch + 1, 0
             self._gap = time.monotonic() - self._ended_at if self._ended_at else self._gap
-            self._report(even_if_empty=True)
+            self.reporter.report(even_if_empty=True)
 
     def _end_loop(self, loop: Loop, has_run_out: bool) -> None:
         """After a `break`, an exception or `Leave` too, which all close the loop's iterator."""
@@ -223,8 +200,8 @@ class SavingEngine(Engine):
             self.is_lost |= self.is_catching_up and self.loops.leads_to_goal(loop)
             self.loops.leave(loop)
             if not self.has_left:
-                self._samples = self._iterations = 0  # they were no part of a step
-                self._report()
+                self.reporter.forget_iterations()
+                self.reporter.report()
             return
         words = "has no more items" if has_run_out else "has left the loop"
         self._session.announce(
@@ -241,18 +218,14 @@ class SavingEngine(Engine):
         self._owes_boundary = False
         if loop.kind != "epochs":
             self._ended_at = time.monotonic()
-        self._check_wrappers()
+        self._wrappers.check()
         if self.progress.step.bit_count() == 1:  # seldom, since it waits for the GPU
             self.script_state.bystanders.check()
-        self._note_records()
+        self.reporter.note_records()
         # What follows the loop may take longer than a preemption allows.
-        is_last = loop.length is not None and loop.length - loop.index <= self._stride
-        if (
-            is_last
-            and loop.kind != "epochs"
-            and self._gap > _LONG_GAP_SECONDS
-            and self._settings.recovery.snapshot_share
-        ):
+        is_last = loop.length is not None and loop.length - loop.index <= self.reporter.stride
+        is_risky = is_last and loop.kind != "epochs" and self._gap > _LONG_GAP_SECONDS
+        if is_risky and self._settings.recovery.snapshot_share:
             self._session.wish(None)
         try:
             self._session.boundary(where=self._whereabouts("is"))
@@ -269,14 +242,6 @@ class SavingEngine(Engine):
         place = f"item {loop.index} of {loop.length or 'an unknown number'} in run.{loop.kind}"
         return Whereabouts(f"{verb} at {place} after step {self.progress.step}")
 
-    def _check_wrappers(self) -> None:
-        """Once for each line with a loop, and only for the loop that is running now."""
-        for iterator, line in list(self._unchecked.items()):
-            if iterator.gi_running:
-                del self._unchecked[iterator]
-                self._checked_lines.add(line)
-                refuse_counting_wrappers(iterator, line)
-
     def _refuse_awaited(self) -> None:
         if self._objects.awaited:
             names = ", ".join(f"`{name}`" for name in self._objects.awaited)
@@ -286,7 +251,7 @@ class SavingEngine(Engine):
                 "(`if epoch >= 5 and ema is None`), and not at one count (`if epoch == 5`)"
             )
 
-    # Updates and reports
+    # Updates
 
     def _begin_update(self, optimizer: Optimizer) -> None:
         name = next((n for n, each in self._optimizers.items() if each is optimizer), None)
@@ -298,7 +263,7 @@ class SavingEngine(Engine):
             self._refuse_awaited()
         if not (self._has_begun or self.is_catching_up):
             self._begin_fresh()
-        if name in self._rates and not self.loops.nesting:  # for the second time
+        if name in self.reporter.rates and not self.loops.nesting:  # for the second time
             if not self.loops.innermost.ended:
                 raise UsageError(f"{_OUTSIDE_LOOPS}. In place of `while True`, use run.steps")
             self.warn(_OUTSIDE_LOOPS)
@@ -306,79 +271,27 @@ class SavingEngine(Engine):
         self.script_state.gradients.note_update(name, optimizer)
         if not self._has_updated:  # all of a step's optimizers have the same
             self._scale = self._session.lr_scale if self._has_begun else 1.0
-        self._rates[name] = [group.get("lr") for group in optimizer.param_groups]
-        for group in optimizer.param_groups if self._scale != 1 else ():
-            group["lr"] = group["lr"] and group["lr"] * self._scale
+        groups = optimizer.param_groups
+        self._unscaled = [
+            (g, g["lr"]) for g in groups if self._scale != 1 and g.get("lr") is not None
+        ]
+        for group, rate in self._unscaled:
+            group["lr"] = rate * self._scale
+        self.reporter.rates[name] = [group.get("lr") for group in groups]
 
     def _end_update(self, optimizer: Optimizer) -> None:
         self._owes_boundary = self._has_begun
-        if self._scale != 1:
-            name = next(n for n, each in self._optimizers.items() if each is optimizer)
-            for group, rate in zip(optimizer.param_groups, self._rates[name], strict=False):
-                group["lr"] = rate
+        for group, rate in self._unscaled:
+            group["lr"] = rate
 
     def _begin_fresh(self) -> None:
         """Only at the first update, so that all the script's set-up counts as its start."""
-        objects, self._has_begun = self._objects, True
-        weights = objects.weights().items()
+        weights = self._objects.weights().items()
         self.progress.infinite_weights = [name for w, name in weights if not all_finite(local(w))]
-        self.progress.total_steps = self._total_steps(1)
-        self._note_lr()
-        self._session.begin(
-            objects.registry, self.progress, self.script_state.origin(self.seed), objects.device
-        )
-        self._session.report(self._before_first_step)
+        self.reporter.prepare_fresh_start()
+        self._begin_session(self.script_state.origin(self.seed), [])
 
-    def _report(self, even_if_empty: bool = False) -> None:
-        """Tell of what was logged, and of the step if one has been taken since the last time."""
-        metrics, samples = self._logbook.take(), 0
-        if self.is_catching_up:
-            self._rates = {}
-            return
-        if not self._has_begun:
-            self._before_first_step |= metrics
-            return
-        if self.progress.step > self._reported_step:
-            samples, self._stride = max(1, self._samples), max(1, self._iterations)
-            self.progress.total_steps = self._total_steps(self.progress.step)
-            self._samples = self._iterations = 0
-            self._reported_step = self.progress.step
-            for name, rates in self._rates.items():
-                metrics |= {
-                    f"lr/{name}" + (f"/{i}" if i else ""): r * self._scale
-                    for i, r in enumerate(rates)
-                    if r is not None
-                }
-            self._rates = {}
-        if any(name.startswith("val") for name in metrics):
-            self.progress.evaluated_step = self.progress.step
-        self._candidates |= {n: metrics[n] for n in self._settings.needed_metrics & metrics.keys()}
-        if metrics or samples or even_if_empty:
-            self._note_lr()
-            self._session.report(metrics, samples)
-
-    def _note_lr(self) -> None:
-        """A rate that lives on a GPU is left as it was, since reading it would wait."""
-        for name, optimizer in self._optimizers.items():
-            rates = [group.get("lr") or 0.0 for group in optimizer.param_groups]
-            if not any(getattr(rate, "is_cuda", False) for rate in rates):
-                self.progress.lr[name] = [float(rate) for rate in rates]
-
-    def _note_records(self) -> None:
-        """A best score belongs to the first boundary after it, which is where it can be saved."""
-        candidates, self._candidates = self._candidates, {}
-        for best in self._settings.checkpoint.best if self._session.group.rank == 0 else ():
-            value = candidates.get(best.metric)
-            if value is not None and note_record(best, self.progress, float(value)):
-                self._session.wish("best")
-
-    def _total_steps(self, step: int) -> int:
-        """If this iteration takes that step. It is 0 if a loop that is under way has no length."""
-        if self.total_steps is not None:
-            return self.total_steps
-        left, each = 0, 1
-        for loop in reversed(self.loops.stack[1:]):
-            if loop.length is None:
-                return 0
-            left, each = left + (loop.length - loop.index - 1) * each, each * loop.length
-        return step + max(0, left) // self._stride
+    def _begin_session(self, origin: Origin, notes: list[str]) -> None:
+        objects, self._has_begun = self._objects, True
+        self._session.begin(objects.registry, self.progress, origin, objects.device, notes)
+        self.reporter.begin()

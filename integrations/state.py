@@ -56,6 +56,12 @@ class ScriptState:
         self._warn, self._group = warn, start.session.group
         self.saved = start.open_saved()
         """Until the script has caught up with it."""
+        # On several ranks only the script's set-up will show whether the state is sharded.
+        saved, is_alone = self.saved, self._group.size == 1
+        on_cpu = saved is not None and saved.origin.device == "cpu"
+        self._reserve = Reserve(
+            saved.optimizer_sizes(self._group, False) if saved and on_cpu and is_alone else []
+        )
         self.objects = Objects(Replicas(warn), start.config.settings.checkpoint.overlap != "none")
         self.gradients = Gradients(self.objects)
         self.bystanders = Bystanders(self.objects, warn)
@@ -151,7 +157,8 @@ class ScriptState:
                 "this run trains on GPUs, and the script has put no weight on one. Try another "
                 "node, or add --accept-changes to train on the CPU"
             )
-        to = objects.registry.destinations(Reserve(), objects.device)
+        to = objects.registry.destinations(self._reserve, objects.device)
+        self._reserve = Reserve()
         state = saved.load(self._saved_rank, to)
         data_changes = self._data_changes(loop, state[DATA], saved)
         changes = self._other_changes(saved.origin, origin, state[OBJECTS])

@@ -32,7 +32,7 @@ T = TypeVar("T")
 _ANYWHERE = Destinations()
 _READERS = 8
 _BROADCAST_BYTES = 64 << 20
-_OPTIMIZER = "optimizer."
+_OPTIMIZER_STATE = "/state."
 
 
 class Group(Protocol):
@@ -72,7 +72,7 @@ class SavedCheckpoint:
 
     def optimizer_sizes(self, group: Group, is_sharded: bool) -> list[int]:
         tensors = self._manifest.tensors
-        found = [tensors[name].pieces for name in tensors if name.startswith(_OPTIMIZER)]
+        found = [tensors[name].pieces for name in tensors if _OPTIMIZER_STATE in name]
         if is_sharded:
             return [pieces[group.rank].bytes for pieces in found if len(pieces) == group.size]
         return [sum(piece.bytes for piece in pieces) for pieces in found]
@@ -138,7 +138,7 @@ class SavedSnapshot:
 
     def optimizer_sizes(self, group: Group, is_sharded: bool) -> list[int]:
         places = self._places(group.rank)
-        return [places[name][1].bytes for name in places if name.startswith(_OPTIMIZER)]
+        return [places[name][1].bytes for name in places if _OPTIMIZER_STATE in name]
 
     def load(self, rank: int, to: Destinations = _ANYWHERE) -> dict[str, Any]:
         trees = self._shares[rank][1].state

@@ -129,5 +129,5 @@ def test_the_public_surface_is_as_it_was_released(make_project):
     daemon.post("checkpoints")
     surface = {*command_line(), *python(), *served(daemon), *config(), *documents()}
     frozen = set(FROZEN.read_text().splitlines())
-    assert not frozen - surface, "these were released, and must keep working"
+    assert not frozen - surface, f"released, and must keep working: {sorted(frozen - surface)}"
     assert not surface - frozen, "add to surface.txt:\n" + "\n".join(sorted(surface - frozen))

@@ -166,7 +166,7 @@ class _Adapter(TrainerCallback):
         self._attributes = Attributes(
             {"trainer": trainer, **own}, lambda name: name not in (_RUNNING_LOSS, "is_in_train")
         )
-        engine.total_steps = state.max_steps
+        engine.reporter.total_steps = state.max_steps
         objects = {
             "model": trainer.model,
             "optimizer": trainer.optimizer,
@@ -203,7 +203,7 @@ class _Adapter(TrainerCallback):
         if place is not None:
             self._next = place + 1
         for batch in samples:
-            self._engine.count_batch(batch)
+            self._engine.reporter.count_batch(batch)
         return samples, count
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -98,7 +98,7 @@ class _Adapter:
             {"a training_step that takes dataloader_iter": private.takes_iterator(trainer)}
         )
         # It counts automatic updates. With manual ones, each batch is taken to be a step.
-        self._engine.total_steps = 0 if steps == math.inf else max(0, int(steps))
+        self._engine.reporter.total_steps = 0 if steps == math.inf else max(0, int(steps))
         self._engine.attach(
             {
                 "model": trainer.lightning_module,
