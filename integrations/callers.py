@@ -1,12 +1,14 @@
 """Looks at the script's frames, for what it has no way to tell traind."""
 
+import gc
 import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, GeneratorType
 
 _OURS = str(Path(__file__).parent)
+_MARK = ".was there at the resume"
 
 
 def user_frame() -> FrameType:
@@ -32,6 +34,19 @@ def count_in_generator(frame: FrameType, what: str) -> int:
     count: int = frame.f_locals.get(name := f".{what}", 0)
     frame.f_locals[name] = count + 1
     return count
+
+
+def mark_generators() -> None:
+    """Those that exist now, so that `is_in_marked_generator` can tell them from later ones."""
+    for thing in gc.get_objects():
+        if type(thing) is GeneratorType and thing.gi_frame and not thing.gi_running:
+            thing.gi_frame.f_locals[_MARK] = True
+
+
+def is_in_marked_generator(frame: FrameType | None) -> bool:
+    while frame and not (is_generator_frame(frame) and _MARK in frame.f_locals):
+        frame = frame.f_back
+    return frame is not None
 
 
 def variables() -> Iterator[tuple[str, object]]:

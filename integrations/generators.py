@@ -18,6 +18,9 @@ States = dict[str, bytes]
 _PYTHON_VERSION, _PYTHON_WORDS = 3, struct.Struct("625I")
 _DEEPEST, _WIDEST = 8, 64
 
+script_generators: dict[str, Generator] = {}
+"""Those in the script's variables. Any of its code may draw from them, in a forked worker too."""
+
 
 def is_generator(thing: object) -> TypeGuard[Generator]:
     # By its type, since `isinstance` asks a lazy object for its class, and so sets it to work.
@@ -29,6 +32,7 @@ def global_generators() -> dict[str, Generator]:
         "random": random._inst,
         "numpy": np.random.mtrand._rand,
         "torch": torch.default_generator,
+        **script_generators,
     }
     if torch.cuda.is_initialized():
         found |= {f"cuda:{i}": each for i, each in enumerate(torch.cuda.default_generators)}
@@ -81,13 +85,13 @@ def undrawn(generators: Generators) -> Iterator[None]:
     set_states(generators, states)
 
 
-def find_generators(roots: Mapping[str, object]) -> dict[str, Generator]:
+def find_generators(roots: Mapping[str, object], deepest: int = _DEEPEST) -> dict[str, Generator]:
     """Those that these objects hold, by their paths, such as a transform's in a dataset.
 
     It looks into attributes and short containers only, so it does not walk through the samples.
     """
     found: dict[str, Generator] = {}
-    seen = set(map(id, global_generators().values()))
+    seen = {id(each) for name, each in global_generators().items() if name not in script_generators}
 
     def search(path: str, thing: Any, depth: int) -> None:
         kind = type(thing)
@@ -105,7 +109,7 @@ def find_generators(roots: Mapping[str, object]) -> dict[str, Generator]:
             )
         else:
             parts = vars(thing) if kind.__dictoffset__ else {}
-        for name, part in list(parts.items()) if depth < _DEEPEST else ():
+        for name, part in list(parts.items()) if depth < deepest else ():
             search(f"{path}.{name}", part, depth + 1)
 
     for name, root in roots.items():

@@ -19,13 +19,12 @@ def guard_saves(engine: SavingEngine) -> None:
     def guarded(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
         if engine.is_lost:
             raise engine.loops.lost()
-        if engine.is_catching_up and engine.progress.step and isinstance(f, str | os.PathLike):
+        if engine.is_catching_up and isinstance(f, str | os.PathLike):
             if Path(f).exists():
                 print(f"traind: the resume has not loaded the weights yet, so {f} stays as it is")
                 return
-            print(
-                f"traind: {f} is missing, and is written before the resume has loaded the weights"
-            )
+            if engine.progress.step:
+                print(f"traind: {f} is missing, and is written before the weights are loaded")
         save(obj, f, *args, **kwargs)
 
     if engine.is_catching_up:

@@ -204,6 +204,8 @@ class Objects:
         if isinstance(thing, nn.Module):
             self._modes[name] = Modes(thing)
             return thing
+        if type(thing).__name__ == "ZeroRedundancyOptimizer":
+            raise UsageError(f"cannot attach `{name}`: traind cannot save ZeRO's shards. Use FSDP2")
         if isinstance(thing, Optimizer):
             self.optimizers[name] = OptimizerState(thing, self.weights)
             return self.optimizers[name]

@@ -210,6 +210,7 @@ class SavingEngine(Engine):
         if not has_run_out:
             loop.advance()
             self.progress.epoch += loop.kind == "epochs"
+            self.reporter.report(even_if_empty=True)  # so that all ranks see a checkpoint fall due
         if loop is self.loops.stack[1]:
             self.script_state.note_end()
         self.loops.leave(loop, self.script_state.moment())

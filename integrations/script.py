@@ -84,9 +84,11 @@ def _execute(code: types.CodeType, module: types.ModuleType, engine: SavingEngin
                 "there. Give the variable a value before the loop, or keep it in run.state"
             )
         raise
+    # What the interpreter does at its exit. The first calls end the threads of executors.
+    for call in reversed(vars(threading)["_threading_atexits"]):
+        call()
     for thread in threading.enumerate():
-        is_pool = thread.name.startswith("ThreadPoolExecutor")  # only an exit ends those
-        if not (thread.daemon or is_pool or thread is threading.current_thread()):
+        if not (thread.daemon or thread is threading.current_thread()):
             thread.join()
     atexit._run_exitfuncs()
 

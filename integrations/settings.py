@@ -15,7 +15,8 @@ _MOVING = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", 
 def settings_of(name: str, thing: object) -> dict[str, Any]:
     """As facts of the run, such as `optimizer.0.lr`. Call this when the object is new."""
     found: dict[str, Any] = {}
-    if isinstance(thing, Optimizer):
+    # One that has state has been loaded by the script, and its rates have moved since.
+    if isinstance(thing, Optimizer) and not thing.state:
         for index, group in enumerate(thing.param_groups):
             # A scheduler has set the rate of the first step already.
             own = {**group, "lr": group.get("initial_lr", group.get("lr")), "initial_lr": {None}}
@@ -52,4 +53,11 @@ def keep_new_settings(
                     saved["lr"] *= after / before
                     saved |= {"initial_lr": after} if "initial_lr" in saved else {}
                 else:
-                    saved[key] = tuple(after or ()) if isinstance(saved[key], tuple) else after
+                    saved[key] = _like(saved[key], after)
+
+
+def _like(old: Any, new: Any) -> Any:
+    """A fact is JSON, which has no tuples, and only text for the keys of `milestones`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return type(old)({int(key) if key.isdecimal() else key: v for key, v in new.items()})
+    return tuple(new) if isinstance(old, tuple) else new

@@ -2,17 +2,15 @@
 
 import contextlib
 import copy
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from traind.core.config.changes import Change, config_changes, fact_changes, refusal
 from traind.core.errors import DeviceError
-from traind.core.manifest import ARITHMETIC, LARGE_BYTES, SCRIPT_RANKS, Origin
+from traind.core.manifest import ARITHMETIC, SCRIPT_RANKS, Origin
 from traind.core.progress import Progress
 from traind.integrations import callers
 from traind.integrations.data.tracker import Tracker
@@ -21,15 +19,17 @@ from traind.integrations.generators import (
     find_generators,
     get_states,
     global_generators,
-    is_generator,
+    script_generators,
     set_states,
 )
 from traind.integrations.gradients import Gradients
 from traind.integrations.loops import Loop, Loops, Moment
 from traind.integrations.mistakes import Bystanders, warn_of_early_use
 from traind.integrations.objects import Objects, Part
+from traind.integrations.orders import Orders
 from traind.integrations.replicas import Replicas
 from traind.integrations.settings import keep_new_settings, settings_of
+from traind.integrations.values import Values, copied
 from traind.state.destinations import Destinations
 from traind.state.memory import Reserve
 from traind.state.restore import Saved
@@ -52,7 +52,12 @@ class ScriptState:
         warn: Callable[[str], None],
     ) -> None:
         """`values` is `run.state`."""
-        self._start, self._loops, self._progress, self._values = start, loops, progress, values
+        self._start, self._loops, self._progress, self._values = (
+            start,
+            loops,
+            progress,
+            Values(values),
+        )
         self._warn, self._group = warn, start.session.group
         self.saved = start.open_saved()
         """Until the script has caught up with it."""
@@ -68,19 +73,19 @@ class ScriptState:
         self._while_catching_up = contextlib.ExitStack()
         self.tracker = Tracker(loops, self._generators, warn)
         self.tracker.is_catching_up = self.saved is not None
-        self._variables: dict[str, Generator] = {}
+        self._orders = Orders({})
         self._facts: dict[str, Any] = {SCRIPT_RANKS: self._group.size}
         self._versions: dict[str, dict[str, int]] = {}
         self._last_end: dict[str, Any] = {}
         self._places: dict[str, Callable[[], Any]] = {
             LOOPS: lambda: {"stack": [each.state() for each in loops.stack], "ticks": loops.ticks},
-            DATA: self.tracker.state,
+            DATA: lambda: self.tracker.state() | {"orders": self._orders.state()},
             GENERATORS: lambda: get_states(self._generators()),
         }
         add = self.objects.registry.add
         for name in self._places:
             add(name, Part(lambda name=name: self._place(name)))  # type: ignore[misc]
-        add(OBJECTS, Part(self.objects.state))
+        add(OBJECTS, Part(lambda: self.objects.state() | {"kept": self._values.kept()}))
         add(GRADIENTS, Part(self.gradients.state))
         add(RUN_STATE, Part(lambda: values))
 
@@ -96,11 +101,15 @@ class ScriptState:
     def look_around(self) -> None:
         """An outermost loop begins. The script's own generators are saved, attached or not."""
         self.objects.note_as_built()
+        self._values.note_start()
         variables = list(callers.variables())
-        holders = {
-            name: v for name, v in variables if is_generator(v) or issubclass(type(v), Dataset)
+        named = {f"variable {name}": value for name, value in variables}
+        datasets = {
+            name: value for name, value in named.items() if issubclass(type(value), Dataset)
         }
-        self._variables = find_generators({f"variable {name}": v for name, v in holders.items()})
+        script_generators.clear()
+        script_generators.update(find_generators(named, deepest=1) | find_generators(datasets))
+        self._orders = Orders(named)
         self.bystanders.look_at(variables)
         if self.saved and not self._loops.goal:
             self._loops.goal = self.peek(LOOPS)["stack"]
@@ -118,18 +127,21 @@ class ScriptState:
         return {
             "step": self._progress.step,
             "generators": get_states(self._generators()),
-            "values": _copied(self._values),
+            "values": copied(self._values.live),
+            "kept": self._values.kept(),
             "schedules": self.objects.schedules(),
             "loaders": self.tracker.loaders_state(),
+            "orders": self._orders.state(),
         }
 
     def load_moment(self, moment: Moment) -> None:
         self._progress.step = moment["step"]
         if "values" in moment:
-            _fill(self._values, _copied(moment["values"]))
+            self._values.load(copied(moment["values"]), moment["kept"])
             self.objects.load_schedules(moment["schedules"])
             if self._has_same_ranks:
                 self.tracker.load_loaders(moment["loaders"])
+                self._orders.load(moment["orders"])
                 set_states(self._generators(), moment["generators"])
 
     def note_end(self) -> None:
@@ -170,8 +182,9 @@ class ScriptState:
         self._loops.ticks, self._loops.goal = state[LOOPS]["ticks"], []
         keeps_data = self._has_same_ranks and not data_changes
         if keeps_data:  # first, since a replay runs the script's own code
-            self.tracker.load(state[DATA])
-        _fill(self._values, state[RUN_STATE])
+            self._orders.load(state[DATA]["orders"])
+            self.tracker.load(state[DATA], is_between_epochs=loop.kind == "epochs")
+        self._values.load(state[RUN_STATE], state[OBJECTS]["kept"])
         keep_new_settings(objects.things, state, saved.origin.facts, self._facts)
         objects.load(state, state[OBJECTS], saved.origin.module_versions)
         self.gradients.load(state[GRADIENTS])
@@ -210,37 +223,8 @@ class ScriptState:
 
     def _generators(self) -> dict[str, Generator]:
         attached = {f"attached {name}": each for name, each in self.objects.generators.items()}
-        return global_generators() | attached | self._variables
+        return global_generators() | attached
 
     def _place(self, name: str) -> Any:
         is_at_end = self._progress.finished and self._last_end
         return self._last_end[name] if is_at_end else self._places[name]()
-
-
-def _copied(value: Any) -> Any:
-    """Large tensors are shared. Mostly they are best weights, which nothing changes in place."""
-    if isinstance(value, torch.Tensor):
-        return value if value.nbytes > LARGE_BYTES else value.detach().clone()
-    if isinstance(value, dict):
-        made = copy.copy(value)
-        dict.update(made, {key: _copied(item) for key, item in value.items()})
-        return made
-    if type(value) is list:
-        return [_copied(item) for item in value]
-    return copy.copy(value) if isinstance(value, set | deque | bytearray | np.ndarray) else value
-
-
-def _fill(target: dict[Any, Any], source: Mapping[Any, Any]) -> None:
-    """In place all the way down, since the script may have a name for a list or a dict in it."""
-    old = dict(target)
-    target.clear()
-    for key, value in source.items():
-        own: Any = old.get(key)
-        is_alike = type(own) is type(value)
-        if is_alike and isinstance(own, dict):
-            _fill(own, value)
-        elif is_alike and isinstance(own, list):
-            own[:] = value
-        else:
-            own = value
-        target[key] = own

@@ -69,10 +69,10 @@ class Document:
 
 
 def read_file(file: Path) -> Document:
-    if file.suffix == ".py" or file.is_dir():
+    if file.is_dir():
         raise UsageError(
-            f"{file} is {'a folder' if file.is_dir() else 'Python'}. Name the config: the YAML "
-            "file that names your code. `traind init DIR` writes an example"
+            f"{file} is a folder. Name the script, or the YAML file that names your code. "
+            "`traind init DIR` writes an example"
         )
     try:
         with file.open("rb") as stream:

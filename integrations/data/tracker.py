@@ -11,7 +11,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from traind.integrations.callers import count_in_generator, is_generator_frame, user_frame
+from traind.integrations.callers import (
+    count_in_generator,
+    is_generator_frame,
+    is_in_marked_generator,
+    mark_generators,
+    user_frame,
+)
 from traind.integrations.data.cursors import (
     CountingCursor,
     Cursor,
@@ -48,7 +54,7 @@ class Tracker:
         self._cursors, self._serials = weakref.WeakValueDictionary[int, Cursor](), itertools.count()
         self._waiting: list[Entry] = []
         self._lasting: set[tuple[str, str]] = set()
-        """The sources and makers of cursors that have been used in more than one iteration."""
+        """The sources and makers of cursors that were used after the iteration that made them."""
         self._replayable = 0
 
     @property
@@ -91,7 +97,7 @@ class Tracker:
 
     def note_fetch(self, cursor: Cursor) -> None:
         cursor.is_inner |= self._replayable > 0
-        if cursor.last_tick not in (None, self._loops.ticks):
+        if not self._loops.would_make_again(cursor.identity.birth):
             self._lasting.add(_kind(cursor.identity))
         cursor.last_tick = self._loops.ticks
 
@@ -136,10 +142,15 @@ class Tracker:
             "facts": facts,
         }
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], is_between_epochs: bool) -> None:
         self._restore(state["others"], of_loaders=False)  # their replays may move the loaders
         self.load_passes(state)
         self._lasting = set(state["lasting"])
+        # A generator that the last epoch has left behind is alive too. The next epoch's is another.
+        for entry in self._waiting:
+            entry["is_for_an_old_one"] |= is_between_epochs and entry["lap"] is not None
+        if any(entry["is_for_an_old_one"] for entry in self._waiting):
+            mark_generators()
 
     def _open(
         self, source: str, make: Callable[[Identity], Cursor], counts_laps: bool
@@ -153,6 +164,8 @@ class Tracker:
             (e for e in self._waiting if (e["source"], e["maker"]) == (source, identity.maker)),
             None,
         )
+        if saved and saved["is_for_an_old_one"] and not is_in_marked_generator(frame):
+            self._waiting, saved = [entry for entry in self._waiting if entry is not saved], None
         if saved and lap is not None and lap < (saved["lap"] or 0):
             return iter(())  # the generator hurries through the laps that are done, and counts them
         cursor = make(identity)
@@ -184,6 +197,7 @@ class Tracker:
             about = {
                 "until": 0 if cursor.has_ended else until,
                 "of_loader": of_loaders,
+                "is_for_an_old_one": False,
                 "count": cursor.count,
             }
             entries.append(vars(who) | about | {"tick": cursor.last_tick, "state": cursor.state()})

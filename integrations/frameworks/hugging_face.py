@@ -143,14 +143,13 @@ class _Adapter(TrainerCallback):
         self._loop = _frame_of(_LOOP)
         self._first = self._next = state.global_step
         if self._saved:
-            if (
-                self._saved["per_epoch"] != self._per_epoch
-                and self._saved["per_epoch"] != self._saved["max_steps"]
-            ):
+            # Within the first epoch its length does not matter. For a stream that is `max_steps`.
+            lengths = self._saved["per_epoch"], self._per_epoch
+            if lengths[0] != lengths[1] and self._saved["next"] >= min(lengths):
                 raise UsageError(
                     f"an epoch had {self._saved['per_epoch']} steps, and now has "
                     f"{self._per_epoch}. The trainer cannot go on with another batch size, "
-                    "dataset or number of ranks"
+                    "dataset or number of ranks, nor on a stream with another max_steps"
                 )
             self._first = self._saved["first"]
             self._load_trainer_state(self._saved["state"])
@@ -237,7 +236,6 @@ class _Adapter(TrainerCallback):
         fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
         return {
             "per_epoch": self._per_epoch,
-            "max_steps": state.max_steps,
             "first": self._first,
             "next": self._next,
             "state": json.dumps(fields, default=lambda value: value.tolist()).encode(),

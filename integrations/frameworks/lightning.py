@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, cast
 
+from torch import nn
+
 from traind.core.errors import UsageError
 from traind.integrations.data.wrappers import Through
 from traind.integrations.engine import Engine
@@ -41,6 +43,9 @@ def adapt(engine: Engine, trainer: Any) -> None:
             "DeepSpeed": "DeepSpeedStrategy" in strategies,
             "FSDP1; ModelParallelStrategy has FSDP2": "FSDPStrategy" in strategies,
             "XLA": any("XLA" in name for name in strategies),
+            "StochasticWeightAveraging, which swaps schedulers; use WeightAveraging": any(
+                type(each).__name__ == "StochasticWeightAveraging" for each in trainer.callbacks
+            ),
             "a strategy that spawns or forks; use ddp": "MultiProcessing" in launcher,
             "reload_dataloaders_every_n_epochs above 1": trainer.reload_dataloaders_every_n_epochs
             > 1,
@@ -99,11 +104,23 @@ class _Adapter:
         )
         # It counts automatic updates. With manual ones, each batch is taken to be a step.
         self._engine.reporter.total_steps = 0 if steps == math.inf else max(0, int(steps))
+        for holder in (trainer.lightning_module, *trainer.callbacks):
+            if not holder.on_save_checkpoint.__module__.startswith(self._package):
+                self._engine.warn(
+                    f"traind does not call {type(holder).__name__}.on_save_checkpoint. Attach what "
+                    "it saves, unless that is a plain attribute or a module"
+                )
+        # Such as the average of WeightAveraging, which its `state_dict` leaves out.
+        held = (part for callback in trainer.callbacks for part in vars(callback).values())
+        modules = [
+            m for m in held if isinstance(m, nn.Module) and m is not trainer.lightning_module
+        ]
         self._engine.attach(
             {
                 "model": trainer.lightning_module,
                 **numbered("optimizer", trainer.optimizers),
                 **numbered("scheduler", (each.scheduler for each in trainer.lr_scheduler_configs)),
+                **numbered("callback_module", modules),
                 "precision": trainer.precision_plugin,
                 "datamodule": trainer.datamodule,
                 f"{TRAINER}.counters": private.LoopCounters(trainer),

@@ -1,5 +1,6 @@
 """What Lightning's trainer remembers in mid-epoch. Every private name that traind uses is here."""
 
+import copy
 import dataclasses
 import importlib
 from collections.abc import Iterator, Mapping
@@ -116,7 +117,10 @@ class TrainerState:
         for name, attributes in self._attributes.items():
             attributes.load(state["attributes"][name])
         for name, metric in self._metrics().items():
-            _set(metric, state["metrics"].get(name, {}))
+            # A copy each: the members of a collection share their sums only once it has found out.
+            _set(
+                metric, {key: copy.deepcopy(v) for key, v in state["metrics"].get(name, {}).items()}
+            )
         results = self._trainer.fit_loop.epoch_loop._results
         results.clear()
         results.update({key: self._rebuilt(each) for key, each in state["results"].items()})

@@ -232,8 +232,9 @@ def test_a_signature_is_not_recorded(load):
 
 
 def test_what_is_no_config_is_named(load, tmp_path):
-    for path, found in ((tmp_path, "a folder"), (tmp_path / "train.py", "Python")):
-        with pytest.raises(UsageError, match=f"is {found}. Name the config"):
+    (tmp_path / "train.py").touch()
+    for path, cause in ((tmp_path, "is a folder"), (tmp_path / "train.py", "needs a config with")):
+        with pytest.raises(UsageError, match=cause):
             load_config(path)
     with pytest.raises(UsageError, match=r"did you mean 'optimizer\.lr'"):
         load(BASE, "train.lr=1")

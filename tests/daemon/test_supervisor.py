@@ -1,6 +1,7 @@
 """What the supervisor does between attempts, and how it ends a run."""
 
 import asyncio
+import signal
 import threading
 
 import pytest
@@ -158,7 +159,8 @@ async def test_a_drain_that_storage_holds_up_can_be_cut_short(tmp_path, caplog, 
     try:
         await ranks.drain(2)
         if "grace" not in cause:
-            daemon.departure.cut_short(cause)
+            for _ in range(2):
+                daemon.departure._on_signal(signal.SIGINT)
         assert await daemon.exit == EXIT_PREEMPTED
         assert f"{cause}: exiting before the last checkpoint is written" in caplog.text
         assert daemon.saved() == [(1, "steps")]

@@ -227,7 +227,7 @@ def test_under_plain_python_it_passes_through_and_says_so_once(make_script):
 
 def test_a_script_on_two_nodes_survives_a_notice_and_a_lost_node(make_script):
     script = make_script("parallel")
-    keys = (*EVERY_STEP, "cluster.nodes=2", "cluster.node_timeout_seconds=6")
+    keys = (*EVERY_STEP, "cluster.nodes=2", "cluster.node_timeout_seconds=6", "train.threads=1")
     notice = script.folder / "notice"
     script.plant("validation", "hold")
     with contextlib.closing(Network()) as network:

@@ -32,6 +32,8 @@ LOOPS = [
     "zipped how=inside workers=1",
     "zipped how=outside",
     "zipped how=cycle",
+    "zipped how=anew",
+    "zipped how=lasting",
     "zipped how=slice",
     "accumulating",
     "compiled backend=aot_eager",
@@ -41,6 +43,7 @@ LOOPS = [
     "phases",
     "latecomer",
     "mining",
+    "habits",
 ]
 
 

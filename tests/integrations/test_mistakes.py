@@ -6,10 +6,12 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from traind.core.config.loading import load_any_config
 from traind.core.errors import UsageError
 from traind.integrations.mistakes import refuse_builtin_enumerate
+from traind.integrations.settings import keep_new_settings, settings_of
 
 SET_UP = """
 import itertools, kit, torch, traind
@@ -166,3 +168,14 @@ def test_the_builtin_enumerate_is_found_in_the_text(text, is_refused):
 def test_a_key_that_cannot_apply_is_refused_by_name(override, cause):
     with pytest.raises(UsageError, match=re.escape(cause)):
         load_any_config(Path(__file__), [override])
+
+
+def test_accepted_milestones_are_still_numbers():
+    def scheduler(milestone):
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0)
+        return torch.optim.lr_scheduler.MultiStepLR(optimizer, [milestone])
+
+    old, new = scheduler(30), scheduler(20)
+    state = {"s": old.state_dict()}
+    keep_new_settings({"s": new}, state, settings_of("s", old), settings_of("s", new))
+    assert state["s"]["milestones"] == {20: 1}

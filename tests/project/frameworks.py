@@ -166,6 +166,10 @@ def lightning(manual=False, data="loader", workers=0, fsdp=False, resume=None, *
             super().__init__()
             self.net, self.automatic_optimization = Net(), not manual
             self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
+            kinds = torchmetrics.Precision, torchmetrics.Recall
+            self.pair = torchmetrics.MetricCollection(
+                [k("multiclass", num_classes=2) for k in kinds]
+            )
             self.losses, self.epochs = [], []
 
         def configure_model(self):
@@ -180,6 +184,7 @@ def lightning(manual=False, data="loader", workers=0, fsdp=False, resume=None, *
             x, y = (torch.cat(p) for p in zip(*batch, strict=True)) if data == "pair" else batch
             loss = torch.nn.functional.cross_entropy(logits := self.net(x), y) * (1 + index)
             self.accuracy(logits, y)
+            self.pair.update(logits, y)
             self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
             self.log("train_loss", loss, on_epoch=True, sync_dist=True)
             self.losses.append(loss.detach())
@@ -193,6 +198,8 @@ def lightning(manual=False, data="loader", workers=0, fsdp=False, resume=None, *
 
         def on_train_epoch_end(self):
             seen = dict(self.trainer.callback_metrics) | {"own": sum(self.losses)}
+            seen |= self.pair.compute()
+            self.pair.reset()
             self.epochs.append({name: float(value) for name, value in seen.items()})
             self.losses.clear()
 
@@ -236,6 +243,8 @@ def lightning(manual=False, data="loader", workers=0, fsdp=False, resume=None, *
     trainer = pl.Trainer(
         accelerator="cpu", devices=RANKS, callbacks=[best, stopping], **settings | more
     )
+    if manual:
+        trainer.callbacks.insert(0, callbacks.WeightAveraging())
     traind.attach(trainer)
     if data == "loader":
         trainer.fit(module, source.train_dataloader(), source.val_dataloader(), ckpt_path=resume)

@@ -5,11 +5,16 @@ The tests make the unmodified script from this text, so traind is used in a few 
 
 import itertools
 import os
+import random
 import sys
 import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import faults
 import kit
+import numpy as np
 import torch
 import torch.distributed as dist
 from kit import DEVICE, Net, Points, loss_of, save, tick, train_on, validate
@@ -153,11 +158,14 @@ def zipped(how, workers=0):
     model, a, b = Net(), make_loader(workers=workers), make_loader("weighted", workers, size=10)
     optimizer = adam(model)
     run = traind.attach(model=model, optimizer=optimizer)
+    lasting = for_ever(b)
     for _ in run.epochs(2):
         pairs = {
             "inside": lambda: run.batches(zip(a, b, strict=False)),
             "outside": lambda: zip(run.batches(a), run.batches(b), strict=False),
             "cycle": lambda: zip(run.batches(a), itertools.cycle(b), strict=False),
+            "anew": lambda: zip(run.batches(a), for_ever(b), strict=False),
+            "lasting": lambda: zip(run.batches(a), lasting, strict=False),
             "slice": lambda: run.batches(itertools.islice(zip(a, b, strict=False), 2)),
         }[how]()
         for one, other in pairs:
@@ -304,7 +312,7 @@ def mining():
     model, points, first = Net(), data.TensorDataset(torch.randn(8, 4), torch.arange(8) % 2), 0
     optimizer = adam(model)
     scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
-    if os.path.exists("last.pt"):  # noqa: PTH110
+    if Path("last.pt").exists():
         first, state = torch.load("last.pt")
         scheduler.load_state_dict(state)
     run = traind.attach(model=model, optimizer=optimizer, scheduler=scheduler)
@@ -318,6 +326,43 @@ def mining():
         scheduler.step()
         torch.save([epoch + 1, scheduler.state_dict()], "last.pt")
     save(model, optimizer)
+
+
+SHARED, POOL = np.random.default_rng(1), ThreadPoolExecutor(thread_name_prefix="saver")
+
+
+class Drawn(Points):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + SHARED.normal(), y
+
+
+def habits():
+    """Shuffles in place, names for parts of `run.state`, a first save, and an open executor."""
+    model, samples, picks = Net(), [kit.point(index) for index in range(9)], np.arange(3)
+    optimizer, extra = adam(model), DataLoader(Drawn(6), 2, num_workers=1)
+    plateau = lr_scheduler.ReduceLROnPlateau(
+        optimizer, threshold=10, threshold_mode="abs", patience=0
+    )
+    if Path("own.pt").exists():
+        optimizer.load_state_dict(torch.load("own.pt"))
+    torch.save(0, "best.pt")
+    POOL.submit(int)
+    run = traind.attach(model=model, optimizer=optimizer, plateau=plateau)
+    window = run.state.setdefault("window", deque(maxlen=2))
+    counts = run.state["counts"] = torch.zeros(2)
+    for epoch in run.epochs(3):
+        random.shuffle(samples)
+        np.random.shuffle(picks)
+        for index, (x, _) in run.enumerate(extra):
+            batch = data.default_collate(samples[3 * picks[index] :][:3])
+            window.append(train_on((batch[0] + x[0], batch[1]), model, optimizer).item())
+            counts += batch[1].bincount(minlength=2)
+        plateau.step(sum(window))
+        torch.save(optimizer.state_dict(), "own.pt")
+        if epoch == 0:
+            torch.save(1, "best.pt")
+    save(model, optimizer, list(window), counts, torch.load("best.pt"))
 
 
 def parallel(wrap="ddp", sizes=None, stops=None, stream=False):
