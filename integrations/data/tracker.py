@@ -173,6 +173,7 @@ class Tracker:
             self._waiting = [entry for entry in self._waiting if entry is not saved]
             before = self.passes_state() if isinstance(cursor, ReplayingCursor) else None
             _put_back(cursor, saved)
+            self._lasting.add(_kind(identity))
             cursor.stands_for_a_new_one = lap is None and isinstance(cursor, LoaderCursor)
             if before:
                 self.load_passes(before)
