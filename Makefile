@@ -54,7 +54,7 @@ lint: $(TOOLS)
 	PYTHONPATH=src $(BIN)/lint-imports
 
 $(PRODUCT): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) .
 	@touch $@
 
