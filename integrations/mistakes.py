@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo.pgo
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -131,6 +132,12 @@ class Bystanders:
                 ]
 
     def check(self) -> None:
+        # torch notes there which sizes it has seen change. A new process starts with none.
+        if "AutoDynamic" in repr(getattr(torch._dynamo.pgo, "_CODE_STATE", None)):
+            self._warn(
+                "torch.compile has met a second shape and now uses kernels for any size, which a "
+                "resume may round differently from. Pass dynamic=False, or keep the shapes fixed"
+            )
         attached = self._objects.weights() if self._watched else {}
         for what, reference, glimpse in self._watched:
             if (w := reference()) is not None and w not in attached and _glimpse(w) != glimpse:

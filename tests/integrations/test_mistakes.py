@@ -179,3 +179,7 @@ def test_accepted_milestones_are_still_numbers():
     state = {"s": old.state_dict()}
     keep_new_settings({"s": new}, state, settings_of("s", old), settings_of("s", new))
     assert state["s"]["milestones"] == {20: 1}
+
+
+def test_shapes_that_torch_compile_makes_dynamic_are_warned_of(make_script):
+    assert "Pass dynamic=False" in make_script("compiled backend=eager dynamic=None").run()

@@ -197,10 +197,10 @@ def accumulating(compiled=False):
     save(model, optimizer, scaler, scheduler)
 
 
-def compiled(backend="inductor"):
-    """The short last batch makes torch compile again, for any batch size."""
+def compiled(backend="inductor", dynamic=False):
+    """The short last batch makes torch compile again."""
     model, loader = Net(), make_loader()
-    optimizer, fast = adam(model), torch.compile(model, backend=backend)
+    optimizer, fast = adam(model), torch.compile(model, backend=backend, dynamic=dynamic)
     run = traind.attach(model=fast, optimizer=optimizer)
     for _ in run.epochs(2):
         for batch in run.batches(loader):
